@@ -1,0 +1,110 @@
+// A mask entry per example and channel, at noise position example * channels + channel in every
+// memory format. A block is swept one example at a time.
+//
+// An example may span several blocks. Its logit gradient is linear in sum(grad_y * x), so each
+// block adds its share, and only the block that holds the example's start adds the gap's term.
+
+// The uniforms and masks of one example's channels.
+class ChannelMasks {
+ public:
+  ChannelMasks(const Layout& layout, const Noise& noise)
+      : layout_(layout), noise_(noise), bits_(layout.channels + 2 * kBatch), m_(layout.channels) {}
+
+  const float* draw_example(int64_t example, bool antithetic) {
+    const int64_t first = example * layout_.channels;
+    skipped_ = first % kBatch;
+    first_feature_ = first % layout_.features;
+    draw(noise_.key, first - skipped_, skipped_ + layout_.channels, bits_.data());
+    for (int64_t c = 0; c < layout_.channels; ++c) {
+      const float scale = noise_.scale[feature(c)];
+      m_[c] = antithetic ? antithetic_mask(u(c), keep(c), scale) : mask(u(c), keep(c), scale);
+    }
+    return m_.data();
+  }
+
+  float u(int64_t channel) const { return uniform(bits_[skipped_ + channel]); }
+  float keep(int64_t channel) const { return noise_.keep[feature(channel)]; }
+  int64_t feature(int64_t channel) const {
+    return layout_.features == 1 ? 0 : first_feature_ + channel;
+  }
+
+ private:
+  const Layout& layout_;
+  const Noise& noise_;
+  std::vector<uint16_t> bits_;
+  std::vector<float> m_;
+  int64_t skipped_ = 0, first_feature_ = 0;
+};
+
+inline void multiply(int n, const float* __restrict m, const float* __restrict x,
+                     float* __restrict y) {
+  for (int i = 0; i < n; ++i) y[i] = x[i] * m[i];
+}
+
+inline void multiply_and_tally(int n, const float* __restrict m, const float* __restrict grad_y,
+                               const float* __restrict x, float* __restrict grad_x,
+                               float* __restrict terms) {
+  for (int i = 0; i < n; ++i) {
+    grad_x[i] = grad_y[i] * m[i];
+    terms[i] += grad_y[i] * x[i];
+  }
+}
+
+inline void channel_forward(const Forward& job, int64_t begin, int64_t end) {
+  const Layout& layout = job.layout;
+  Stream x(job.x, job.dtype), y(job.y, job.dtype), antithetic(job.antithetic, job.dtype);
+  ChannelMasks masks(layout, job.noise), antithetic_masks(layout, job.noise);
+
+  for (int64_t example = begin / layout.example_stride; begin < end; ++example) {
+    const int64_t stop = std::min(end, (example + 1) * layout.example_stride);
+    Spread m(job.y ? masks.draw_example(example, false) : nullptr, layout.channels, layout.inner);
+    Spread antithetic_m(job.antithetic ? antithetic_masks.draw_example(example, true) : nullptr,
+                        layout.channels, layout.inner);
+    for (int64_t p = begin; p < stop; p += kChunk) {
+      const int n = chunk_length(p, stop);
+      const float* in = x.read(p, n);
+      if (job.y) {
+        multiply(n, m.at(p, n), in, y.destination(p));
+        y.write(p, n);
+      }
+      if (job.antithetic) {
+        multiply(n, antithetic_m.at(p, n), in, antithetic.destination(p));
+        antithetic.write(p, n);
+      }
+    }
+    begin = stop;
+  }
+}
+
+inline void channel_backward(const Backward& job, int64_t begin, int64_t end,
+                             const Partial& partial) {
+  const Layout& layout = job.layout;
+  Stream grad_y(job.grad_y, job.dtype), x(job.x, job.dtype), grad_x(job.grad_x, job.dtype);
+  ChannelMasks masks(layout, job.noise);
+  std::fill_n(partial.sums, partial.width, 0.0f);
+
+  for (int64_t example = begin / layout.example_stride; begin < end; ++example) {
+    const int64_t stop = std::min(end, (example + 1) * layout.example_stride);
+    const float* m = masks.draw_example(example, false);
+    Spread spread_m(m, layout.channels, layout.inner);
+    Tally tally(layout.channels, layout.inner, begin, layout.channels);
+    for (int64_t p = begin; p < stop; p += kChunk) {
+      const int n = chunk_length(p, stop);
+      multiply_and_tally(n, spread_m.at(p, n), grad_y.read(p, n), x.read(p, n),
+                         grad_x.destination(p), tally.terms());
+      grad_x.write(p, n);
+      tally.done(n);
+    }
+
+    const float* g = tally.finish();
+    const float gap = job.gap && begin % layout.example_stride == 0 ? job.gap[example] : 0.0f;
+    int64_t c = begin / layout.inner % layout.channels;
+    for (int64_t j = 0; j < layout.channels; ++j) {
+      partial.sums[masks.feature(c) - partial.first] +=
+          job.gap ? arm_gradient(masks.u(c), masks.keep(c), m[c], g[j], gap)
+                  : one_pass_gradient(m[c], g[j]);
+      if (++c == layout.channels) c = 0;
+    }
+    begin = stop;
+  }
+}

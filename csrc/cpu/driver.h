@@ -1,0 +1,30 @@
+// Whole-tensor operations: they cut a tensor into blocks and share these among threads.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels.h"
+
+namespace lbd::cpu {
+
+// The signature of torch_parallel_for in torch's stable C interface. Returns 0 on success.
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
+                                void (*body)(int64_t, int64_t, void*), void* context);
+
+struct Executor {
+  const Kernels& kernels;
+  ParallelFor parallel_for;
+};
+
+// The tables that Noise points into.
+struct Rates {
+  Rates(const float* keep_logit, int64_t features);
+  std::vector<float> keep, scale;
+};
+
+// Both need numel > 0, and throw std::bad_alloc if scratch memory runs out.
+void forward(const Executor& executor, const Forward& job);
+void backward(const Executor& executor, const Backward& job, float* grad_logit);
+
+}  // namespace lbd::cpu

@@ -1,0 +1,91 @@
+"""The C++ kernels as a backend. Importing this fails if they were not built."""
+
+import ctypes
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import lbd_kernels._C as native
+from lbd_kernels._layout import Layout
+
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+def _find_parallel_for() -> int:
+    """Return the address of torch's parallel loop, part of its stable C interface since 2.10.
+
+    Calling it, rather than linking OpenMP, puts the kernels on torch's own threads whichever
+    compiler built them.
+    """
+    library = torch._C.__file__  # A look-up here also searches the libraries that it links.
+    if sys.platform == "win32":
+        library = str(Path(torch.__file__).parent / "lib" / "torch_cpu.dll")
+    try:
+        function = ctypes.CDLL(library).torch_parallel_for
+    except (OSError, AttributeError) as error:
+        raise ImportError(f"torch {torch.__version__} has no torch_parallel_for") from error
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+_PARALLEL_FOR = _find_parallel_for()
+
+
+def instruction_sets() -> list[str]:
+    """Return the instruction sets that this processor runs, fastest first."""
+    return list(native.instruction_sets())
+
+
+class CpuBackend:
+    def __init__(self, instruction_set: str | None = None) -> None:
+        self.instruction_set = instruction_set or instruction_sets()[0]
+        self._number = native.instruction_sets()[self.instruction_set]
+
+    def dropout_forward(
+        self,
+        x: Tensor,
+        keep_logit: Tensor | float,
+        key: Tensor,
+        layout: Layout,
+        y: Tensor | None,
+        antithetic: Tensor | None,
+    ) -> None:
+        logits = (0, keep_logit) if isinstance(keep_logit, float) else (keep_logit.data_ptr(), 0.0)
+        native.dropout_forward(
+            self._number,
+            _PARALLEL_FOR,
+            layout[:6],
+            _DTYPES[x.dtype],
+            key.data_ptr(),
+            *logits,
+            x.data_ptr(),
+            0 if y is None else y.data_ptr(),
+            0 if antithetic is None else antithetic.data_ptr(),
+        )
+
+    def dropout_backward(
+        self,
+        grad_y: Tensor,
+        x: Tensor,
+        keep_logit: Tensor,
+        key: Tensor,
+        layout: Layout,
+        gap: Tensor | None,
+        grad_x: Tensor | None,
+        grad_logit: Tensor,
+    ) -> None:
+        native.dropout_backward(
+            self._number,
+            _PARALLEL_FOR,
+            layout[:6],
+            _DTYPES[x.dtype],
+            key.data_ptr(),
+            keep_logit.data_ptr(),
+            0.0,
+            grad_y.data_ptr(),
+            x.data_ptr(),
+            0 if gap is None else gap.data_ptr(),
+            0 if grad_x is None else grad_x.data_ptr(),
+            grad_logit.data_ptr(),
+        )

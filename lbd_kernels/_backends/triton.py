@@ -1,0 +1,147 @@
+"""The Triton kernels as a backend: tile sizes and launches. Importing this needs Triton."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from lbd_kernels import reference
+from lbd_kernels._layout import Layout
+from lbd_kernels._triton import channels, elements, formulas
+
+# 1,024 elements are 8 for each thread of the default four warps: one Philox call, and one 128-bit
+# access in a 16-bit dtype. These sizes come from that count, not from timings.
+_TILE = 1024
+_FEWEST_PROGRAMS = 512
+
+
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _steps(available: int, tiles: int) -> int:
+    """How many tiles a program walks: more amortise its set-up, fewer fill the GPU."""
+    for steps in (16, 4):
+        if available >= steps and tiles >= steps * _FEWEST_PROGRAMS:
+            return steps
+    return 1
+
+
+def _index_type(largest: int) -> Any:
+    return tl.int32 if largest < 2**31 else tl.int64
+
+
+@functools.lru_cache(maxsize=4096)
+def _element_tiling(layout: Layout) -> tuple[int, dict[str, Any]]:
+    """Return the number of programs, and the arguments that describe their tiles."""
+    period = math.lcm(layout.features * layout.inner if layout.features > 1 else 1, 8)
+    width = period * max(4 * _TILE // period, 1)
+    rows, tiles = _cdiv(layout.numel, width), _cdiv(width, _TILE)
+    steps = _steps(rows, rows * tiles)
+    bands = _cdiv(rows, steps)
+    return bands * tiles, {
+        "numel": layout.numel,
+        "features": layout.features,
+        "inner": layout.inner,
+        "groups": width // 8,
+        "ROWS": steps,
+        "GROUPS": _TILE // 8,
+        "INDEX": _index_type(bands * steps * width + _TILE),
+    }
+
+
+@functools.lru_cache(maxsize=4096)
+def _channel_tiling(layout: Layout) -> tuple[int, dict[str, Any]]:
+    """As :func:`_element_tiling`. The layout's channels are innermost or outermost."""
+    area = layout.example_stride // layout.channels
+    last = layout.inner == 1
+    innermost = min(max(_power_of_two(layout.channels if last else area), 16), _TILE // 4)
+    tile_channels = innermost if last else _TILE // innermost
+    tile_area = _TILE // tile_channels
+    tiles = layout.examples * _cdiv(layout.channels, tile_channels)
+    steps = _steps(_cdiv(area, tile_area), tiles * _cdiv(area, tile_area))
+    slabs = _cdiv(area, tile_area * steps)
+    overshoot = tile_channels * area + tile_area * steps * (layout.channels + 1)
+    return tiles * slabs, {
+        "features": layout.features,
+        "channels": layout.channels,
+        "area": area,
+        "slabs": slabs,
+        "LAST": last,
+        "CHANNELS": tile_channels,
+        "AREA": tile_area,
+        "STEPS": steps,
+        "INDEX": _index_type(layout.numel + overshoot),
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _fixed_keep(keep_logit: float) -> float:
+    return reference.keep_prob(torch.tensor(keep_logit, dtype=torch.float32, device="cpu")).item()
+
+
+def _rates(keep_logit: Tensor | float) -> dict[str, Any]:
+    if not isinstance(keep_logit, Tensor):
+        return {"rates": _fixed_keep(keep_logit), "RATES": formulas.GIVEN.value}
+    features = keep_logit.numel()
+    if features == 1:
+        return {"rates": keep_logit, "RATES": formulas.ONE_LOGIT.value}
+    keep = keep_logit.new_empty(features)
+    formulas.keep_prob_kernel[(_cdiv(features, 128),)](keep_logit, keep, features, BLOCK=128)
+    return {"rates": keep, "RATES": formulas.TABLE.value}
+
+
+class TritonBackend:
+    def dropout_forward(
+        self,
+        x: Tensor,
+        keep_logit: Tensor | float,
+        key: Tensor,
+        layout: Layout,
+        y: Tensor | None,
+        antithetic: Tensor | None,
+    ) -> None:
+        if layout.channels:
+            kernel, (programs, tiling) = channels.channel_forward_kernel, _channel_tiling(layout)
+        else:
+            kernel, (programs, tiling) = elements.element_forward_kernel, _element_tiling(layout)
+        with torch.cuda.device_of(x):  # Triton launches on the current device.
+            kernel[(programs,)](x, y, antithetic, key=key, **_rates(keep_logit), **tiling)
+
+    def dropout_backward(
+        self,
+        grad_y: Tensor,
+        x: Tensor,
+        keep_logit: Tensor,
+        key: Tensor,
+        layout: Layout,
+        gap: Tensor | None,
+        grad_x: Tensor | None,
+        grad_logit: Tensor,
+    ) -> None:
+        extra: dict[str, Any] = {"key": key, "examples": layout.examples}
+        if layout.channels:
+            kernel, (programs, tiling) = channels.channel_backward_kernel, _channel_tiling(layout)
+            size, inner = tiling["slabs"] * layout.examples * layout.channels, 1
+        else:
+            kernel, (programs, tiling) = elements.element_backward_kernel, _element_tiling(layout)
+            extra["example_stride"] = layout.example_stride
+            extra["WHOLE_GROUPS"] = layout.example_stride % 8 == 0
+            size, inner = programs, 1
+            if layout.features > 1:
+                bands = programs // _cdiv(tiling["groups"], tiling["GROUPS"])
+                size, inner = bands * tiling["groups"] * 8, layout.inner
+
+        partial = grad_logit.new_empty(size)
+        with torch.cuda.device_of(x):
+            kernel[(programs,)](
+                grad_y, x, gap, grad_x, partial, **_rates(keep_logit), **tiling, **extra
+            )
+        torch.sum(partial.view(-1, layout.features, inner), dim=(0, 2), out=grad_logit.view(-1))

@@ -1,0 +1,70 @@
+"""One call of dropout, checked and ready to run: its logits, layout, backend and key."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lbd_kernels import _dispatch, _ops
+from lbd_kernels._backends import Backend
+from lbd_kernels._layout import Layout, cached_plan, make_plan
+
+
+class Call(NamedTuple):
+    keep_logit: Tensor | float
+    key: Tensor
+    layout: Layout
+    backend: Backend | None  # None while traced
+
+
+def check_input(x: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"Dropout needs a tensor, but got {type(x).__name__}. Pass a torch.Tensor.")
+    if not x.is_floating_point():
+        raise TypeError(
+            f"Dropout needs a floating-point tensor, but got {x.dtype}. "
+            "Convert it with .float(), or put the dropout after the embedding."
+        )
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(
+            "Dropout needs a dense tensor, but got a sparse or nested one. "
+            "Apply it to .values(), or make the tensor dense."
+        )
+
+
+def prepare(
+    x: Tensor, keep_logit: Tensor | float, logit_shape: tuple[int, ...], channels: bool
+) -> Call:
+    """Plan a call and draw its key. ``keep_logit`` is read as if it had ``logit_shape``.
+
+    The caller has run :func:`check_input`, and made sure that ``logit_shape`` broadcasts to ``x``.
+    """
+    device = x.device
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "lbd's dropout does not run under torch.func transforms in training mode. "
+            "Use torch.autograd, or call model.eval() first."
+        )
+    if _ops.is_traced(x, keep_logit):
+        backend = None
+        layout, rearrange = make_plan(x.shape, x.stride(), logit_shape, channels)
+    else:
+        _, backend = _dispatch.select(device, x.dtype)
+        layout, rearrange = cached_plan(x.shape, x.stride(), logit_shape, channels)
+
+    if isinstance(keep_logit, Tensor):
+        if keep_logit.device != device:
+            raise ValueError(
+                f"The input is on {device} but the dropout's logits are on {keep_logit.device}. "
+                "Move the model and its input to one device with .to(device)."
+            )
+        if keep_logit.dtype != torch.float32 and not keep_logit.dtype == x.dtype == torch.float64:
+            keep_logit = keep_logit.float()
+        if rearrange:
+            expanded, order = rearrange
+            keep_logit = keep_logit.reshape(logit_shape).expand(expanded).permute(order).flatten()
+
+    # Drawn from torch's generator and outside the op, so that seeding, checkpointing,
+    # torch.compile and CUDA graphs treat it as they treat any other noise.
+    key = torch.randint(-(2**63), 2**63 - 1, (), device=device)
+    return Call(keep_logit, key, layout, backend)

@@ -1,0 +1,1 @@
+"""Data that ships in the package; README.md gives its source."""

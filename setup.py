@@ -1,0 +1,29 @@
+"""Builds the CPU kernels. They need a C++17 compiler, and neither torch nor OpenMP."""
+
+import sys
+from glob import glob
+
+from setuptools import Extension, setup
+
+if sys.platform == "win32":
+    FLAGS = ["/std:c++17", "/O2"]
+else:
+    # Without -fno-trapping-math GCC will not vectorise a loop that selects between floats.
+    # Unlike -ffast-math it changes no result, and NaN still propagates.
+    FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-trapping-math", "-fvisibility=hidden"]
+
+setup(
+    ext_modules=[
+        Extension(
+            "lbd_kernels._C",
+            sources=["csrc/binding.cpp", *sorted(glob("csrc/cpu/*.cpp"))],
+            depends=sorted(glob("csrc/*/*.h") + glob("csrc/*/*.inl")),
+            define_macros=[("Py_LIMITED_API", "0x030A0000")],
+            py_limited_api=True,
+            extra_compile_args=FLAGS,
+            language="c++",
+            optional=True,  # With no compiler the install succeeds, and the reference runs.
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
