@@ -156,6 +156,15 @@ def dropout_pair(x: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     return _DropoutWithToken.apply(x, *call, True)
 
 
+def is_token(token: object) -> bool:
+    """Whether this can be a token. One that needs no gradient passes: it does no harm."""
+    if not isinstance(token, Tensor) or token.dim() != 1:
+        return False
+    return token.grad_fn is None or (
+        token.grad_fn.name() == "_DropoutWithTokenBackward" and token.output_nr > 0
+    )
+
+
 def antithetic_dropout(x: Tensor, call: Call) -> Tensor:
     """Return ``x`` under the antithetic mask, without a gradient."""
     return _ops.dropout_forward(call.backend, x, call.keep_logit, call.key, call.layout, (True,))[0]

@@ -71,7 +71,9 @@ def compare(backend: Backend, device: torch.device, dtype: torch.dtype, case: Ca
     logit, gap = draw(layout.features), draw(layout.examples)
 
     expected = _run(ReferenceBackend(), x.double(), grad_y.double(), logit, gap, layout)
-    actual = _run(backend, x.to(device), grad_y.to(device), logit.to(device), gap.to(device), layout)
+    actual = _run(
+        backend, x.to(device), grad_y.to(device), logit.to(device), gap.to(device), layout
+    )
     for name, want in expected.items():
         got = actual[name].cpu().double()
         if name in ("ARM", "one-pass"):

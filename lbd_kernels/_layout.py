@@ -111,7 +111,9 @@ def conform(tensor: Tensor, layout: Layout) -> Tensor:
     strides = tensor.stride()
     if not tensor.is_neg() and (
         strides == layout.strides
-        or all(a == b or n == 1 for a, b, n in zip(strides, layout.strides, tensor.shape, strict=True))
+        or all(
+            a == b or n == 1 for a, b, n in zip(strides, layout.strides, tensor.shape, strict=True)
+        )
     ):
         return tensor
     with torch.no_grad():

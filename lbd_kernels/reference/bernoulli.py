@@ -27,7 +27,9 @@ def keep_prob(keep_logit: Tensor) -> Tensor:
     return (level / LEVELS).float().to(keep_logit.device)
 
 
-def dropout_forward(x: Tensor, keep_logit: Tensor, u: Tensor, *, antithetic: bool = False) -> Tensor:
+def dropout_forward(
+    x: Tensor, keep_logit: Tensor, u: Tensor, *, antithetic: bool = False
+) -> Tensor:
     """Return ``x * z / k`` with ``z = [u < k]``, or ``z = [u > 1 - k]`` if ``antithetic``.
 
     Example:

@@ -1,0 +1,145 @@
+"""The ARM objective: two passes of a closure under antithetic masks."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from lbd import _batch_norm, _passes
+from lbd._layers import name_in
+from lbd._losses import check_losses
+from lbd._passes import Pass, Site
+from lbd._replay import traceless
+from lbd_kernels._autograd import attach_gap
+
+
+def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
+    """Return the closure's mean loss, whose backward gives the drop rates an unbiased gradient.
+
+    The closure runs twice: without gradients under the antithetic masks, then as usual. The loss
+    value, weight gradients, buffers and torch's RNG state end as they would after the second run
+    alone. If the first run raises, they are as they were before the call. With gradients off, as
+    in validation, the closure runs once.
+
+    Every loss term that depends on a mask belongs inside the closure. Work before the first
+    dropout does not: do it beforehand, and it is not repeated.
+
+    Args:
+        model: The module that holds every buffer that the closure may update.
+        closure: Returns one loss per example, shape ``(batch,)``, or a scalar. Per-example losses
+            give a far less noisy gradient, but need dimension 0 of each dropout's input to be the
+            batch, and examples that do not interact after a mask.
+
+    Example:
+        >>> import lbd
+        >>> model = nn.Sequential(nn.Linear(4, 8), lbd.LearnableDropout(0.2), nn.Linear(8, 3))
+        >>> x, y = torch.randn(16, 4), torch.randint(3, (16,))
+        >>> criterion = nn.CrossEntropyLoss(reduction="none")
+        >>> arm_loss(model, lambda: criterion(model(x), y)).backward()
+        >>> model[1].keep_logit.grad.shape
+        torch.Size([1])
+    """
+    if not isinstance(model, nn.Module) or not callable(closure):
+        raise TypeError(
+            f"arm_loss needs a module and a function, but got {type(model).__name__} and "
+            f"{type(closure).__name__}. Call it as arm_loss(model, lambda: loss_fn(model(x), y))."
+        )
+    if _passes.state.current is not None:
+        raise RuntimeError("arm_loss was called inside its own closure. Keep only the outer call.")
+    if not torch.is_grad_enabled():
+        return check_losses("arm_loss", closure(), ()).mean()
+
+    modules = list(model.modules())
+    for module in modules:
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            raise RuntimeError(
+                f"arm_loss cannot repeat the first call of the lazy {name_in(model, module)}. "
+                "Run one batch through the model beforehand."
+            )
+
+    with traceless(modules), Pass(antithetic=True) as first:
+        antithetic_losses = _losses_of(first, closure())
+        antithetic_losses = antithetic_losses.clone()  # A CUDA graph reuses its output's memory.
+
+    at_risk = antithetic_losses.numel() > 1 and model not in _batch_norm.warned
+    with (
+        Pass(antithetic=False) as second,
+        _batch_norm.watch(modules if at_risk else (), second) as batch_norms,
+    ):
+        result = closure()
+    _check_same_calls(model, first.sites, second.sites)
+    losses = _losses_of(second, result)
+    if losses.shape != antithetic_losses.shape:
+        raise ValueError(
+            f"The closure returned shape {tuple(antithetic_losses.shape)} in its first pass and "
+            f"{tuple(losses.shape)} in its second. Make it compute the same thing each time."
+        )
+    if batch_norms:
+        _batch_norm.warned.add(model)
+        warnings.warn(
+            f"{name_in(model, batch_norms[0])} takes batch statistics after a learnable dropout, "
+            "so per-example losses bias the rates' gradient. Return the mean loss from the "
+            "closure, which is unbiased but noisier, or put the dropout after the last BatchNorm.",
+            stacklevel=2,
+        )
+    tokens = [site.token for site in second.sites if site.token is not None]
+    return attach_gap(losses, antithetic_losses, tokens)
+
+
+def _losses_of(finished: Pass, result: object) -> Tensor:
+    if not finished.sites:
+        raise RuntimeError(
+            "The closure called no learnable dropout. Run the model's forward inside the closure, "
+            "after model.train(). A model whose rates are all frozen (learn=False) or off (p=0) "
+            "needs only an ordinary loss."
+        )
+    return check_losses("arm_loss", result, (site.call.layout.examples for site in finished.sites))
+
+
+def _check_same_calls(model: nn.Module, first: Sequence[Site], second: Sequence[Site]) -> None:
+    """Raise unless the second pass's masks are the antitheses of the first's."""
+
+    def name(site: Site) -> str:
+        return "an lbd.functional call" if site.layer is None else name_in(model, site.layer)
+
+    def describe(sites: Sequence[Site], i: int) -> str:
+        return f"{name(sites[i])} on {tuple(sites[i].shape)}" if i < len(sites) else "missing"
+
+    for i in range(max(len(first), len(second))):
+        if (
+            i >= min(len(first), len(second))
+            or first[i].layer is not second[i].layer
+            or first[i].shape != second[i].shape
+        ):
+            raise RuntimeError(
+                f"The closure called different dropout layers in its two passes: call {i + 1} was "
+                f"{describe(first, i)}, then {describe(second, i)}. Fetch the batch and make any "
+                "random choice of layers before arm_loss, and do not branch on masked values."
+            )
+
+    for a, b in zip(first, second, strict=True):
+        if a.rng_position != b.rng_position:
+            raise RuntimeError(
+                f"The closure's two passes drew different random numbers before {name(a)}. "
+                "Something draws an amount that depends on the masks, as nn.RReLU does, or only "
+                "on its first call. Replace it, or move it before arm_loss."
+            )
+        if a.call.layout != b.call.layout:
+            raise RuntimeError(
+                f"The input of {name(a)} lay differently in memory in the closure's two passes, "
+                "so their masks do not pair up. Call .contiguous() on it."
+            )
+        if a.layer is None and not _same_logits(a.call.keep_logit, b.call.keep_logit):
+            raise RuntimeError(
+                "An lbd.functional call got different logits in the closure's two passes, which "
+                "biases ARM. Compute them from values that no learnable dropout has masked."
+            )
+
+
+def _same_logits(a: Tensor | float, b: Tensor | float) -> bool:
+    assert isinstance(a, Tensor)
+    assert isinstance(b, Tensor)
+    # Not exactly equal: torch may pick other kernels when gradients are off.
+    return a is b or torch.allclose(a, b.detach(), rtol=1e-2, atol=1e-3, equal_nan=True)

@@ -1,0 +1,106 @@
+"""The regulariser of the variational objective."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from lbd._layers import BernoulliDropout, name_in
+
+
+def kl_divergence(
+    model: nn.Module, *, weights: Mapping[Any, nn.Module | Tensor] | None = None
+) -> Tensor:
+    """Return the KL divergence from the priors, in nats, summed over the model's lbd layers.
+
+    Each feature of a learnable dropout adds ``KL(Bernoulli(k) || Bernoulli(prior))``, where ``k``
+    is its keep probability. A shared rate counts once for each feature of the widest input that
+    it has masked. Frozen layers, and those that are off, add nothing. Divide the result by the
+    size of the training set, and add it to the mean loss.
+
+    Args:
+        model: A module with at least one lbd layer.
+        weights: Adds the paper's weight term, ``||W_j||^2 / (2 k_j)`` over the weights ``W_j``
+            that read feature ``j``. It maps a dropout to what consumes its output: a linear or
+            convolution layer, or a weight tensor shaped ``(outputs, features, ...)``.
+
+    Example:
+        >>> import lbd
+        >>> drop, linear = lbd.LearnableDropout(0.5, num_features=2), nn.Linear(2, 1)
+        >>> model = nn.Sequential(drop, linear)
+        >>> kl_divergence(model).item()
+        0.0
+        >>> _ = nn.init.ones_(linear.weight)
+        >>> kl_divergence(model, weights={drop: linear}).item()
+        2.0
+    """
+    layers = [module for module in model.modules() if isinstance(module, BernoulliDropout)]
+    if not layers:
+        raise ValueError(
+            f"kl_divergence found no lbd layer in this {type(model).__name__}. "
+            "Replace its nn.Dropout layers with lbd.LearnableDropout."
+        )
+    terms = [
+        _rate_term(model, layer) for layer in layers if layer.p and layer.keep_logit is not None
+    ]
+    for layer, consumer in (weights or {}).items():
+        if layer not in layers:
+            raise ValueError(
+                f"The keys of weights must be the model's own lbd layers, but {layer!r} is not "
+                "one. Write weights={dropout: the_layer_after_it}."
+            )
+        terms.append(_weight_term(model, layer, consumer))
+    if not terms:
+        return torch.zeros((), device=next((p.device for p in model.parameters()), None))
+    return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
+
+
+def _rate_term(model: nn.Module, layer: BernoulliDropout) -> Tensor:
+    assert layer.keep_logit is not None
+    logit, prior = layer.keep_logit.float(), layer.prior_logit.float()
+    # The Bregman divergence of softplus. It takes no log of a probability, so it stays finite.
+    kl = (torch.sigmoid(logit) * (logit - prior) + F.softplus(prior) - F.softplus(logit)).sum()
+    if layer.num_features is not None:
+        return kl
+    if not layer._widest and not layer._count_features():
+        raise RuntimeError(
+            f"{name_in(model, layer)} shares one rate among its features, and has not yet seen "
+            "how many there are. Call kl_divergence after a forward pass in training mode. "
+            "If the model never calls this layer, set its p to 0."
+        )
+    return kl * layer.feature_count
+
+
+def _squared_norms(consumer: nn.Module | Tensor) -> Tensor:
+    """Return, for each input feature, the squared norm of the weights that read it."""
+    if isinstance(consumer, nn.Linear | _ConvNd):
+        weight = consumer.weight
+    elif isinstance(consumer, Tensor) and consumer.dim() >= 2:
+        weight = consumer
+    else:
+        raise TypeError(
+            "The values of weights must be linear or convolution layers, or weight tensors shaped "
+            f"(outputs, features, ...), but got {type(consumer).__name__}. Pass one of those."
+        )
+    squares = weight.to(torch.promote_types(weight.dtype, torch.float32)).square()
+    if not isinstance(consumer, _ConvNd):
+        return squares.sum((0, *range(2, squares.dim())))
+    if consumer.transposed:
+        return squares.flatten(1).sum(1)
+    return squares.flatten(2).unflatten(0, (consumer.groups, -1)).sum((1, 3)).flatten()
+
+
+def _weight_term(model: nn.Module, layer: BernoulliDropout, consumer: nn.Module | Tensor) -> Tensor:
+    norms = _squared_norms(consumer)
+    if layer.num_features not in (None, len(norms)):
+        raise ValueError(
+            f"{name_in(model, layer)} has {layer.num_features} features, but the weights paired "
+            f"with it read {len(norms)}. Pair it with the layer that takes its output."
+        )
+    if layer.keep_logit is None or layer.p == 0:
+        return norms.sum() * (0.5 / (1 - layer.p) if layer.p < 1 else math.inf)
+    return (norms * (1 + torch.exp(-layer.keep_logit.float()))).sum() / 2

@@ -1,0 +1,305 @@
+"""The Bernoulli dropout layers."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lbd import _passes
+from lbd_kernels._call import check_input
+
+# A rate has collapsed when it is under this, and under a tenth of the rate last set.
+_COLLAPSED = 0.01
+
+
+def _keep_logit(p: float) -> float:
+    return math.log((1 - p) / p)
+
+
+def _check_number(name: str, value: Any) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise TypeError(
+            f"{name} must be one number, but got {type(value).__name__}. "
+            "For a different value per feature, edit the layer's tensors after building it."
+        )
+    return float(value)
+
+
+def name_in(model: nn.Module, module: nn.Module) -> str:
+    """Name a module for an error message."""
+    path = next((name for name, other in model.named_modules() if other is module), "")
+    return f"{type(module).__name__} {path!r}" if path else type(module).__name__
+
+
+class BernoulliDropout(nn.Module):
+    """The rate and its state. Subclasses say where the features of an input are."""
+
+    keep_logit: nn.Parameter | None
+    prior_logit: Tensor
+    feature_count: Tensor
+    _channel_masks: ClassVar[bool]
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        *,
+        num_features: int | None = None,
+        learn: bool = True,
+        prior: float | None = None,
+        inplace: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        nn.Module.__init__(self)  # Not the stock layer's, which would assign p too early.
+        p = _check_number("p", p)
+        if num_features is not None and (
+            not isinstance(num_features, numbers.Integral) or num_features < 1
+        ):
+            raise ValueError(
+                f"num_features must be a positive integer, but got {num_features!r}. "
+                "Leave it out for one shared rate."
+            )
+        self.num_features = None if num_features is None else int(num_features)
+        self.inplace = inplace
+        self._collapse_reported = False
+        self._widest = 0  # Mirrors feature_count, which would cost a GPU a wait to read.
+
+        if not learn:
+            if prior is not None:
+                raise ValueError("A frozen rate has no prior. Drop prior=, or pass learn=True.")
+            self.register_parameter("keep_logit", None)
+            self.p = p
+            return
+
+        self._prior = p if prior is None else _check_number("prior", prior)
+        for name, rate in (("A learnable p", p), ("prior", self._prior)):
+            if not 0 < rate < 1:
+                raise ValueError(
+                    f"{name} must be strictly between 0 and 1, but got {rate}. Use a value such "
+                    "as 0.1, or pass learn=False for a fixed rate, which may be 0 or 1."
+                )
+        logits = torch.empty(self.num_features or 1, dtype=torch.float32, device=device)
+        self.keep_logit = nn.Parameter(logits)
+        self.register_buffer("prior_logit", torch.empty_like(logits))
+        self.register_buffer("feature_count", logits.new_empty((), dtype=torch.int64))
+        self._p = p
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Set the rates back to ``p``, and the prior to the one that the layer was built with."""
+        if self.keep_logit is not None:
+            nn.init.constant_(self.keep_logit, _keep_logit(self._p or self._prior))
+            self.prior_logit.fill_(_keep_logit(self._prior))
+            self._widest = self.num_features or 0
+            self.feature_count.fill_(self._widest)
+
+    @property
+    def p(self) -> float:
+        """The drop rate last set. Assigning it resets every rate; 0 turns the layer off."""
+        return self._p
+
+    @p.setter
+    def p(self, p: float) -> None:
+        p = _check_number("p", p)
+        if self.keep_logit is None:
+            if not 0 <= p <= 1:
+                raise ValueError(f"p is the chance of dropping: it must be in [0, 1], not {p}.")
+        elif not 0 <= p < 1:
+            raise ValueError(
+                f"A learnable p must be strictly between 0 and 1, or 0 to turn the layer off, "
+                f"but got {p}. To drop everything, use a layer with learn=False."
+            )
+        elif p > 0:
+            nn.init.constant_(self.keep_logit, _keep_logit(p))
+        self._p = p
+
+    @property
+    def drop_prob(self) -> Tensor:
+        """The current drop rates, shape ``(1,)`` or ``(num_features,)``, without a gradient."""
+        if self.keep_logit is None:
+            return torch.full((self.num_features or 1,), self._p, dtype=torch.float32)
+        return torch.sigmoid(-self.keep_logit.detach()) * (self._p > 0)
+
+    def _mask(self, x: Tensor, dim: int) -> Tensor:
+        """Drop out of ``x``, whose features lie along ``dim``, counted from the end."""
+        width = x.shape[dim] if x.dim() else 1
+        if self.num_features is not None and width != self.num_features:
+            raise ValueError(
+                f"{type(self).__name__} has num_features={self.num_features}, but dimension "
+                f"{x.dim() + dim} of its input {tuple(x.shape)} has size {width}. "
+                f"Pass num_features={width}" + ("." if self._channel_masks else ", or another dim.")
+            )
+        keep_logit = self.keep_logit
+        if keep_logit is None:
+            if self._p == 1:
+                return x * 0
+            return _passes.dropout(self, x, _keep_logit(self._p), (), self._channel_masks)
+        shape = (width,) + (1,) * (-1 - dim) if self.num_features and x.dim() else ()
+        y = _passes.dropout(self, x, keep_logit, shape, self._channel_masks)
+        if width > self._widest:
+            self.feature_count.fill_(width)
+            self._widest = int(width)
+        return y
+
+    def train(self, mode: bool = True) -> Any:
+        was_training = self.training
+        super().train(mode)
+        if was_training and not mode and not self._collapse_reported:
+            self._report_collapse()
+        return self
+
+    def _report_collapse(self) -> None:
+        # A sharded or fake parameter cannot simply be read.
+        if type(self.keep_logit) is not nn.Parameter or self.keep_logit.is_meta:
+            return
+        rate = self.drop_prob.mean().item()
+        if rate < min(_COLLAPSED, self._p / 10):
+            self._collapse_reported = True
+            warnings.warn(
+                f"The drop rate of {self} has collapsed to {rate:.2g}, so the layer hardly "
+                "regularises. Training loss pulls rates towards zero: add lbd.kl_divergence to "
+                "the loss or give it more weight, lower the rates' learning rate, or fix the rate "
+                "with learn=False.",
+                stacklevel=1,
+            )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # Follow the model to its device, but never to its dtype: a bfloat16 logit cannot move.
+        def move(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(move, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._widest = 0 if self.keep_logit is None else self._count_features()
+
+    def _count_features(self) -> int:
+        return 0 if self.feature_count.is_meta else int(self.feature_count)
+
+    def extra_repr(self) -> str:
+        parts = [f"p={self._p}"]
+        if self.num_features is not None:
+            parts.append(f"num_features={self.num_features}")
+        if self.keep_logit is None:
+            parts.append("learn=False")
+        elif self._prior != self._p:
+            parts.append(f"prior={self._prior}")
+        return ", ".join(parts)
+
+
+class LearnableDropout(BernoulliDropout, nn.Dropout):
+    """Dropout with binary masks and a rate that trains. The identity in ``eval()``.
+
+    Inside :func:`arm_loss` the rate gets the unbiased ARM gradient. Under a plain ``backward()``
+    it gets the one-pass gradient, which is cheaper, far less noisy, and somewhat biased.
+
+    Args:
+        p: The starting chance of dropping an element, as in ``nn.Dropout``.
+        num_features: Learn one rate for each of this many features. By default they share one.
+        dim: The dimension of the input that holds the features.
+        learn: If False the layer is a faster ``nn.Dropout``: ``p`` may be 0 or 1, there is no
+            parameter, and backward needs only an 8-byte key.
+        prior: The drop rate that :func:`kl_divergence` pulls towards. It defaults to ``p``;
+            0.5 gives the paper's entropy term.
+        inplace: Accepted as ``nn.Dropout`` accepts it, but the input is never overwritten.
+        device: Where to create the parameter.
+
+    Attributes:
+        keep_logit: The parameter, ``log((1 - p) / p)``: shape ``(1,)`` or ``(num_features,)``,
+            and float32 whatever the model is cast to. None if ``learn`` is False.
+
+    Example:
+        >>> drop = LearnableDropout(0.25, num_features=3)
+        >>> drop.drop_prob
+        tensor([0.2500, 0.2500, 0.2500])
+        >>> drop(torch.randn(8, 3)).sum().backward()
+        >>> drop.keep_logit.grad.shape
+        torch.Size([3])
+    """
+
+    _channel_masks = False
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        *,
+        num_features: int | None = None,
+        dim: int = -1,
+        learn: bool = True,
+        prior: float | None = None,
+        inplace: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(
+            p, num_features=num_features, learn=learn, prior=prior, inplace=inplace, device=device
+        )
+        self.dim = dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or self._p == 0:
+            return input
+        check_input(input)
+        rank = input.dim() or 1
+        if not -rank <= self.dim < rank:
+            raise ValueError(
+                f"LearnableDropout has dim={self.dim}, but its input has shape "
+                f"{tuple(input.shape)}. Pass the dimension that holds the features as dim."
+            )
+        return self._mask(input, self.dim % rank - rank)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", dim={self.dim}" if self.dim != -1 else "")
+
+
+class _ChannelDropout(BernoulliDropout):
+    _channel_masks = True
+    _ranks: ClassVar[dict[int, str]]  # The accepted inputs. Those without N get a batch of one.
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or self._p == 0:
+            return input
+        check_input(input)
+        form = self._ranks.get(input.dim())
+        if form is None:
+            raise ValueError(
+                f"{type(self).__name__} needs an input shaped {' or '.join(self._ranks.values())}, "
+                f"but got {tuple(input.shape)}. Reshape it, or use the layer for its rank."
+            )
+        if "N" in form:
+            return self._mask(input, 1 - input.dim())
+        return self._mask(input.unsqueeze(0), -input.dim()).squeeze(0)
+
+
+class LearnableDropout1d(_ChannelDropout, nn.Dropout1d):
+    """Drops whole channels of an ``(N, C, L)`` or ``(C, L)`` input.
+
+    It takes the arguments of :class:`LearnableDropout` except ``dim``; ``num_features`` is ``C``.
+    """
+
+    _ranks: ClassVar = {3: "(N, C, L)", 2: "(C, L)"}
+
+
+class LearnableDropout2d(_ChannelDropout, nn.Dropout2d):
+    """Drops whole channels of an ``(N, C, H, W)`` input.
+
+    As ``nn.Dropout2d`` does, it reads three dimensions as ``(N, C, L)`` and two as ``(N, C)``.
+    It takes the arguments of :class:`LearnableDropout` except ``dim``; ``num_features`` is ``C``.
+    """
+
+    _ranks: ClassVar = {4: "(N, C, H, W)", 3: "(N, C, L)", 2: "(N, C)"}
+
+
+class LearnableDropout3d(_ChannelDropout, nn.Dropout3d):
+    """Drops whole channels of an ``(N, C, D, H, W)`` or ``(C, D, H, W)`` input.
+
+    It takes the arguments of :class:`LearnableDropout` except ``dim``; ``num_features`` is ``C``.
+    """
+
+    _ranks: ClassVar = {5: "(N, C, D, H, W)", 4: "(C, D, H, W)"}

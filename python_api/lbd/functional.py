@@ -1,0 +1,144 @@
+"""Learnable Bernoulli Dropout as functions, for logits that you hold or compute yourself.
+
+``keep_logit`` is ``log((1 - p) / p)`` for a drop rate ``p``. It may be any floating-point tensor
+that broadcasts to the input: one value, one per feature, or the output of a network with one per
+example. For ARM it must not depend on an earlier learnable mask.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from lbd import _passes
+from lbd._losses import check_losses
+from lbd_kernels import _autograd, _call
+
+__all__ = ["dropout", "dropout_pair", "pair_loss"]
+
+
+def _logit_shape(x: Tensor, keep_logit: Tensor, channels: bool) -> tuple[int, ...]:
+    """Check the arguments, and return the logits' shape as it broadcasts against ``x``."""
+    _call.check_input(x)
+    if not isinstance(keep_logit, Tensor) or not keep_logit.is_floating_point():
+        kind = keep_logit.dtype if isinstance(keep_logit, Tensor) else type(keep_logit).__name__
+        raise TypeError(
+            f"keep_logit must be a floating-point tensor, but got {kind}. "
+            "For a drop rate p, pass torch.logit(torch.tensor(1 - p))."
+        )
+    if channels and x.dim() < 2:
+        raise ValueError(
+            f"Channel masks need an input shaped (N, C, ...), but got {tuple(x.shape)}. "
+            "Add the missing dimensions, or leave out channels=True."
+        )
+    shape, masks = tuple(keep_logit.shape), tuple(x.shape[:2] if channels else x.shape)
+    if len(shape) > len(masks) or any(
+        n != 1 and n != size for n, size in zip(shape[::-1], masks[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"keep_logit has shape {shape}, which does not broadcast to the mask's {masks}. "
+            "Give it one value, or line its dimensions up with the mask's last ones."
+        )
+    return shape + (1,) * (x.dim() - len(masks))
+
+
+def dropout(
+    input: Tensor, keep_logit: Tensor, *, channels: bool = False, training: bool = True
+) -> Tensor:
+    """Return ``input * z / k``, with ``k = sigmoid(keep_logit)`` and ``z`` drawn from Bernoulli(k).
+
+    As with the layers, the logits get the ARM gradient inside :func:`lbd.arm_loss`, and the
+    one-pass gradient outside it.
+
+    Args:
+        input: A floating-point tensor.
+        keep_logit: Logits that broadcast to ``input``, or with ``channels`` to ``(N, C)``.
+        channels: Drop whole channels of an ``(N, C, ...)`` input.
+        training: If False, return ``input``.
+
+    Example:
+        >>> import torch
+        >>> sorted(set(dropout(torch.ones(1000), torch.zeros(1)).tolist()))
+        [0.0, 2.0]
+    """
+    if not training:
+        return input
+    return _passes.dropout(
+        None, input, keep_logit, _logit_shape(input, keep_logit, channels), channels
+    )
+
+
+def dropout_pair(
+    input: Tensor,
+    keep_logit: Tensor,
+    *,
+    antithetic_input: Tensor | None = None,
+    channels: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the input under a mask and under its antithesis, and a token for :func:`pair_loss`.
+
+    This is for writing ARM's two branches yourself, in place of :func:`lbd.arm_loss`. Only the
+    first output carries a gradient. Logits whose token does not reach :func:`pair_loss` get the
+    one-pass gradient.
+
+    Args:
+        input: A floating-point tensor. Both outputs come from one read of it.
+        keep_logit: As for :func:`dropout`.
+        antithetic_input: From the second dropout on, the branches have different inputs. Pass
+            the antithetic branch's here.
+        channels: As for :func:`dropout`.
+
+    Example:
+        >>> import torch
+        >>> x, keep_logit = torch.randn(16, 8), torch.zeros(8, requires_grad=True)
+        >>> h, antithetic_h, token = dropout_pair(x, keep_logit)
+        >>> torch.equal(h + antithetic_h, 2 * x)  # At k = 0.5 the masks are complements.
+        True
+        >>> pair_loss(h.square().sum(1), antithetic_h.square().sum(1), [token]).backward()
+    """
+    shape = _logit_shape(input, keep_logit, channels)
+    if _passes.state.current is not None:
+        raise RuntimeError(
+            "dropout_pair was called inside arm_loss, which runs both branches itself. "
+            "Use lbd.functional.dropout there."
+        )
+    if antithetic_input is not None:
+        _call.check_input(antithetic_input)
+        a, b = ((tuple(x.shape), x.dtype, x.device) for x in (input, antithetic_input))
+        if a != b:
+            raise ValueError(
+                f"antithetic_input must have the input's shape, dtype and device, {a}, but has "
+                f"{b}. Pass the same layer's input from the antithetic branch."
+            )
+    call = _call.prepare(input, keep_logit, shape, channels)
+    if antithetic_input is None:
+        return _autograd.dropout_pair(input, call)
+    output, token = _autograd.dropout_with_token(input, call)
+    return output, _autograd.antithetic_dropout(antithetic_input, call), token
+
+
+def pair_loss(losses: Tensor, antithetic_losses: Tensor, tokens: Sequence[Tensor]) -> Tensor:
+    """Return ``losses.mean()``, whose backward gives the tokens' logits the ARM gradient.
+
+    Args:
+        losses: The ordinary branch's loss per example, shape ``(batch,)``, or a scalar.
+        antithetic_losses: The same from the antithetic branch. Its gradient is not used.
+        tokens: The token from each :func:`dropout_pair` call that the losses depend on.
+    """
+    if (
+        isinstance(tokens, Tensor)
+        or not (tokens := list(tokens))
+        or not all(map(_autograd.is_token, tokens))
+        or len(set(tokens)) != len(tokens)
+    ):
+        raise ValueError(
+            "pair_loss needs a list with the third result of each dropout_pair call, once each. "
+            "Write pair_loss(losses, antithetic_losses, [token, ...])."
+        )
+    for branch in (losses, antithetic_losses):
+        check_losses("pair_loss", branch, (len(token) for token in tokens))
+    if losses.shape != antithetic_losses.shape:
+        raise ValueError(
+            f"pair_loss got losses of shape {tuple(losses.shape)} from one branch and "
+            f"{tuple(antithetic_losses.shape)} from the other. Reduce both in the same way."
+        )
+    return _autograd.attach_gap(losses, antithetic_losses, tokens)
