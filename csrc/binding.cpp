@@ -12,77 +12,103 @@ namespace {
 
 using namespace lbd;
 using namespace lbd::cpu;
-using Address = unsigned long long;
 
 // Fastest first; null where unavailable.
 const Kernels* const kInstructionSets[] = {avx512_kernels(), avx2_kernels(), portable_kernels()};
 constexpr int kInstructionSetCount = sizeof kInstructionSets / sizeof *kInstructionSets;
 
-template <class T>
-T* pointer(Address address) {
-  return reinterpret_cast<T*>(static_cast<uintptr_t>(address));
-}
+// Reads positional arguments in order, at a fraction of the cost of PyArg_ParseTuple.
+// A bad one leaves a Python error set.
+class Arguments {
+ public:
+  Arguments(PyObject* const* items, Py_ssize_t count) : next_(items), end_(items + count) {}
 
-// The arguments that lead every call.
+  PyObject* object() {
+    if (next_ != end_) return *next_++;
+    PyErr_SetString(PyExc_TypeError, "too few arguments");
+    return Py_None;
+  }
+  int64_t integer() { return PyLong_AsLongLong(object()); }
+  template <class T>
+  T* address() {
+    return static_cast<T*>(PyLong_AsVoidPtr(object()));
+  }
+  Layout layout() {
+    PyObject* tuple = object();
+    const auto item = [&](int i) { return int64_t(PyLong_AsLongLong(PyTuple_GetItem(tuple, i))); };
+    return {item(0), item(1), item(2), item(3), item(4), item(5)};
+  }
+
+ private:
+  PyObject* const* next_;
+  PyObject* const* end_;
+};
+
+// The arguments that lead every call, in their order.
 struct Call {
-  int instruction_set, dtype;
-  Address parallel_for, key, keep_logit;
-  float fixed_logit;  // Stands in when keep_logit is null.
-  long long numel, features, inner, examples, example_stride, channels;
+  explicit Call(Arguments& arguments)
+      : instruction_set(arguments.integer()),
+        parallel_for(reinterpret_cast<ParallelFor>(arguments.address<void>())),
+        layout(arguments.layout()),
+        dtype(Dtype(arguments.integer())),
+        key(arguments.address<uint64_t>()),
+        logits(arguments.object()) {}
 
-  Layout layout() const { return {numel, features, inner, examples, example_stride, channels}; }
-
-  // Calls body(executor, noise) without the GIL.
+  // Calls body(executor, noise), without the GIL unless the tensor is small.
   template <class Body>
   PyObject* run(Body body) const {
+    // A frozen rate comes as a float, in place of the logits' address.
+    const bool frozen = PyFloat_Check(logits);
+    const float fixed_logit = frozen ? float(PyFloat_AsDouble(logits)) : 0.0f;
+    const float* keep_logit = frozen ? &fixed_logit : static_cast<float*>(PyLong_AsVoidPtr(logits));
+    if (PyErr_Occurred()) return nullptr;
     if (instruction_set < 0 || instruction_set >= kInstructionSetCount ||
         !kInstructionSets[instruction_set]) {
       PyErr_SetString(PyExc_ValueError, "this processor lacks the instruction set asked for");
       return nullptr;
     }
     bool out_of_memory = false;
-    PyThreadState* thread = PyEval_SaveThread();
+    PyThreadState* thread = layout.numel > 16384 ? PyEval_SaveThread() : nullptr;
     try {
-      const Rates rates(keep_logit ? pointer<float>(keep_logit) : &fixed_logit, features);
-      body(Executor{*kInstructionSets[instruction_set], reinterpret_cast<ParallelFor>(parallel_for)},
-           Noise{*pointer<uint64_t>(key), rates.keep.data(), rates.scale.data()});
+      const Rates rates(keep_logit, layout.features);
+      body(Executor{*kInstructionSets[instruction_set], parallel_for},
+           Noise{*key, rates.keep.data(), rates.scale.data()});
     } catch (const std::bad_alloc&) {
       out_of_memory = true;
     }
-    PyEval_RestoreThread(thread);
-    return out_of_memory ? PyErr_NoMemory() : Py_BuildValue("");
+    if (thread) PyEval_RestoreThread(thread);
+    return out_of_memory ? PyErr_NoMemory() : Py_NewRef(Py_None);
   }
+
+  int64_t instruction_set;
+  ParallelFor parallel_for;
+  Layout layout;
+  Dtype dtype;
+  const uint64_t* key;
+  PyObject* logits;
 };
 
-template <class... Addresses>
-bool parse(PyObject* args, const char* format, Call& c, Addresses&... addresses) {
-  return PyArg_ParseTuple(args, format, &c.instruction_set, &c.parallel_for, &c.numel, &c.features,
-                          &c.inner, &c.examples, &c.example_stride, &c.channels, &c.dtype, &c.key,
-                          &c.keep_logit, &c.fixed_logit, &addresses...);
-}
-#define LBD_CALL_FORMAT "iK(LLLLLL)iKKf"
-
-PyObject* dropout_forward(PyObject*, PyObject* args) {
-  Call call;
-  Address x, y, antithetic;
-  if (!parse(args, LBD_CALL_FORMAT "KKK", call, x, y, antithetic)) return nullptr;
+PyObject* dropout_forward(PyObject*, PyObject* const* items, Py_ssize_t count) {
+  Arguments arguments(items, count);
+  const Call call(arguments);
+  const void* x = arguments.address<void>();
+  void* y = arguments.address<void>();
+  void* antithetic = arguments.address<void>();
   return call.run([&](const Executor& executor, const Noise& noise) {
-    forward(executor, {call.layout(), Dtype(call.dtype), noise, pointer<void>(x), pointer<void>(y),
-                       pointer<void>(antithetic)});
+    forward(executor, {call.layout, call.dtype, noise, x, y, antithetic});
   });
 }
 
-PyObject* dropout_backward(PyObject*, PyObject* args) {
-  Call call;
-  Address grad_y, x, gap, grad_x, grad_logit;
-  if (!parse(args, LBD_CALL_FORMAT "KKKKK", call, grad_y, x, gap, grad_x, grad_logit)) {
-    return nullptr;
-  }
+PyObject* dropout_backward(PyObject*, PyObject* const* items, Py_ssize_t count) {
+  Arguments arguments(items, count);
+  const Call call(arguments);
+  const void* grad_y = arguments.address<void>();
+  const void* x = arguments.address<void>();
+  const float* gap = arguments.address<float>();
+  void* grad_x = arguments.address<void>();
+  float* grad_logit = arguments.address<float>();
   return call.run([&](const Executor& executor, const Noise& noise) {
-    backward(executor,
-             {call.layout(), Dtype(call.dtype), noise, pointer<void>(grad_y), pointer<void>(x),
-              pointer<float>(gap), pointer<void>(grad_x)},
-             pointer<float>(grad_logit));
+    backward(executor, {call.layout, call.dtype, noise, grad_y, x, gap, grad_x}, grad_logit);
   });
 }
 
@@ -99,9 +125,13 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return numbers;
 }
 
+PyCFunction fast(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 PyMethodDef methods[] = {
-    {"dropout_forward", dropout_forward, METH_VARARGS, nullptr},
-    {"dropout_backward", dropout_backward, METH_VARARGS, nullptr},
+    {"dropout_forward", fast(dropout_forward), METH_FASTCALL, nullptr},
+    {"dropout_backward", fast(dropout_backward), METH_FASTCALL, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS,
      "This processor's instruction sets, fastest first, each with the number that selects it."},
     {nullptr, nullptr, 0, nullptr},

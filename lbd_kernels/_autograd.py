@@ -17,70 +17,49 @@ from torch import Tensor
 from torch.autograd import Function
 
 from lbd_kernels import _ops
-from lbd_kernels._backends import Backend
 from lbd_kernels._call import Call
-from lbd_kernels._layout import Layout
 
 
-def _save(
-    ctx: Any,
-    x: Tensor,
-    keep_logit: Tensor | float,
-    key: Tensor,
-    layout: Layout,
-    backend: Backend | None,
-) -> None:
-    ctx.layout, ctx.backend = layout, backend
-    if not isinstance(keep_logit, Tensor):
-        ctx.fixed_logit = keep_logit
-        ctx.save_for_backward(key)
-    elif ctx.needs_input_grad[1]:
-        ctx.save_for_backward(key, keep_logit, x)
+def _save(ctx: Any, x: Tensor, keep_logit: Tensor | float, call: Call) -> None:
+    ctx.plan = call.layout, call.backend, keep_logit if isinstance(keep_logit, float) else None
+    if ctx.needs_input_grad[1]:
+        ctx.save_for_backward(call.key, keep_logit, x)
+    elif isinstance(keep_logit, float):
+        ctx.save_for_backward(call.key)
     else:
-        ctx.save_for_backward(key, keep_logit)
+        ctx.save_for_backward(call.key, keep_logit)
 
 
 def _gradients(ctx: Any, grad_y: Tensor | None, gap: Tensor | None) -> tuple[Tensor | None, ...]:
-    key, *saved = ctx.saved_tensors
-    keep_logit = saved[0] if saved else ctx.fixed_logit
-    layout, backend = ctx.layout, ctx.backend
-    if backend is not None and grad_y is not None and _ops.is_traced(grad_y, keep_logit):
-        backend = None
+    saved = ctx.saved_tensors
+    layout, backend, fixed_logit = ctx.plan
+    key, keep_logit = saved[0], saved[1] if fixed_logit is None else fixed_logit
     wants_x = ctx.needs_input_grad[0] and grad_y is not None
-    create_graph = torch.is_grad_enabled()
-    grad_x = grad_logit = None
+    if grad_y is None:  # The loss depends on the mask, but through no differentiable path.
+        if len(saved) < 3:
+            return None, None, None
+        grad_y = torch.zeros_like(saved[2])
+    if backend is not None and _ops.is_traced(grad_y, keep_logit):
+        backend = None
 
-    if len(saved) == 2:
-        x = saved[1]
-        if grad_y is None:  # The loss depends on the mask, but through no differentiable path.
-            grad_y = torch.zeros_like(x)
-        operands = (backend, grad_y, x, keep_logit, key, layout, gap)
-        if create_graph:
-            grad_logit = _FinalLogitGradient.apply(*operands)
-        else:
-            gradients = _ops.dropout_backward(*operands, wants_x)
-            return gradients[1] if wants_x else None, gradients[0], None, None, None
-
-    if wants_x and grad_y is not None:  # grad_x is grad_y under the same mask.
-        if create_graph:
-            grad_x = _Dropout.apply(grad_y, keep_logit, key, layout, backend)
-        else:
-            (grad_x,) = _ops.dropout_forward(backend, grad_y, keep_logit, key, layout, (False,))
-    return grad_x, grad_logit, None, None, None
+    if torch.is_grad_enabled():  # create_graph: grad_x is grad_y under the same mask.
+        grad_x = dropout(grad_y, Call(keep_logit, key, layout, backend)) if wants_x else None
+        if len(saved) < 3:
+            return grad_x, None, None
+        operands = backend, grad_y, saved[2], keep_logit, key, layout, gap
+        return grad_x, _FinalLogitGradient.apply(*operands), None
+    if len(saved) < 3:
+        (grad_x,) = _ops.dropout_forward(backend, grad_y, keep_logit, key, layout, (False,))
+        return grad_x, None, None
+    both = _ops.dropout_backward(backend, grad_y, saved[2], keep_logit, key, layout, gap, wants_x)
+    return both[1] if wants_x else None, both[0], None
 
 
 class _Dropout(Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        keep_logit: Tensor | float,
-        key: Tensor,
-        layout: Layout,
-        backend: Backend | None,
-    ) -> Tensor:
-        _save(ctx, x, keep_logit, key, layout, backend)
-        return _ops.dropout_forward(backend, x, keep_logit, key, layout, (False,))[0]
+    def forward(ctx: Any, x: Tensor, keep_logit: Tensor | float, call: Call) -> Tensor:
+        _save(ctx, x, keep_logit, call)
+        return _ops.dropout_forward(call.backend, x, keep_logit, call.key, call.layout, (False,))[0]
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
@@ -92,21 +71,15 @@ class _DropoutWithToken(Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        keep_logit: Tensor,
-        key: Tensor,
-        layout: Layout,
-        backend: Backend | None,
-        pair: bool,
+        ctx: Any, x: Tensor, keep_logit: Tensor, call: Call, pair: bool
     ) -> tuple[Tensor, ...]:
-        _save(ctx, x, keep_logit, key, layout, backend)
+        _save(ctx, x, keep_logit, call)
         ctx.set_materialize_grads(False)
         flips = (False, True) if pair else (False,)
-        outputs = _ops.dropout_forward(backend, x, keep_logit, key, layout, flips)
+        outputs = _ops.dropout_forward(call.backend, x, keep_logit, call.key, call.layout, flips)
         if pair:
             ctx.mark_non_differentiable(outputs[1])
-        return *outputs, keep_logit.new_zeros(layout.examples)
+        return *outputs, keep_logit.new_zeros(call.layout.examples)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -143,17 +116,25 @@ class _AttachGap(Function):
         return grad, None, *gaps
 
 
+# Function.apply is a Python wrapper for the sake of torch.func, which prepare() has ruled out.
+# Skipping it saves a tenth of a small call.
+_apply_dropout = super(Function, _Dropout).apply  # type: ignore[misc]
+_apply_with_token = super(Function, _DropoutWithToken).apply  # type: ignore[misc]
+
+
 def dropout(x: Tensor, call: Call) -> Tensor:
-    return _Dropout.apply(x, *call)
+    if call.backend is None:
+        return _Dropout.apply(x, call.keep_logit, call)
+    return _apply_dropout(x, call.keep_logit, call)
 
 
 def dropout_with_token(x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-    return _DropoutWithToken.apply(x, *call, False)
+    return _apply_with_token(x, call.keep_logit, call, False)
 
 
 def dropout_pair(x: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, the antithetic output and a token, from one read of ``x``."""
-    return _DropoutWithToken.apply(x, *call, True)
+    return _apply_with_token(x, call.keep_logit, call, True)
 
 
 def is_token(token: object) -> bool:

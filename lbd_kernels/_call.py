@@ -52,7 +52,7 @@ def prepare(
         _, backend = _dispatch.select(device, x.dtype)
         layout, rearrange = cached_plan(x.shape, x.stride(), logit_shape, channels)
 
-    if isinstance(keep_logit, Tensor):
+    if not isinstance(keep_logit, float):
         if keep_logit.device != device:
             raise ValueError(
                 f"The input is on {device} but the dropout's logits are on {keep_logit.device}. "
@@ -66,5 +66,5 @@ def prepare(
 
     # Drawn from torch's generator and outside the op, so that seeding, checkpointing,
     # torch.compile and CUDA graphs treat it as they treat any other noise.
-    key = torch.randint(-(2**63), 2**63 - 1, (), device=device)
+    key = torch.randint(2**63 - 1, (), device=device)
     return Call(keep_logit, key, layout, backend)

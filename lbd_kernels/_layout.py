@@ -109,12 +109,11 @@ def empty(like: Tensor, layout: Layout) -> Tensor:
 def conform(tensor: Tensor, layout: Layout) -> Tensor:
     """Return ``tensor`` with the layout's order in memory, copying only if it has another."""
     strides = tensor.stride()
-    if not tensor.is_neg() and (
-        strides == layout.strides
-        or all(
-            a == b or n == 1 for a, b, n in zip(strides, layout.strides, tensor.shape, strict=True)
-        )
-    ):
+    if strides and strides == layout.strides:
+        return tensor
+    # A lazily negated view, z.conj().imag, can look dense only if it has one element.
+    dimensions = zip(strides, layout.strides, tensor.shape, strict=True)
+    if not tensor.is_neg() and all(a == b or size == 1 for a, b, size in dimensions):
         return tensor
     with torch.no_grad():
         return empty(tensor, layout).copy_(tensor)

@@ -12,14 +12,14 @@ from lbd_kernels import _dispatch
 from lbd_kernels._backends import Backend
 from lbd_kernels._layout import Layout, conform, empty
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = (Tensor, torch.nn.Parameter, float)
 
 
 def is_traced(x: Tensor, keep_logit: Tensor | float) -> bool:
     return (
         torch.compiler.is_compiling()
         or type(x) not in _PLAIN
-        or type(keep_logit) not in (*_PLAIN, float)
+        or type(keep_logit) not in _PLAIN
         or x.is_meta
         or torch._C._len_torch_dispatch_stack() > 0
     )
@@ -31,7 +31,7 @@ def _dense_logits(keep_logit: Tensor, layout: Layout) -> Tensor:
             f"Expected {layout.features} logits but found {keep_logit.numel()}. "
             "Do not resize keep_logit between forward and backward."
         )
-    return keep_logit.resolve_neg().contiguous()
+    return keep_logit if keep_logit.is_contiguous() else keep_logit.contiguous()
 
 
 def dropout_forward(
@@ -50,12 +50,15 @@ def dropout_forward(
         if not isinstance(keep_logit, Tensor):
             keep_logit = torch.full((1,), keep_logit, dtype=torch.float32, device=x.device)
         return _forward_op(x, keep_logit, key, _pack(layout), list(flips))
-    outputs = [empty(x, layout) for _ in flips]
+    x = conform(x, layout)
+    outputs = [torch.empty_like(x)]
+    if len(flips) == 2:
+        outputs.append(torch.empty_like(x))
     if layout.numel:
         if not isinstance(keep_logit, float):
             keep_logit = _dense_logits(keep_logit, layout)
         y, antithetic = None if flips[0] else outputs[0], outputs[-1] if flips[-1] else None
-        backend.dropout_forward(conform(x, layout), keep_logit, key, layout, y, antithetic)
+        backend.dropout_forward(x, keep_logit, key, layout, y, antithetic)
     return outputs
 
 
@@ -72,15 +75,16 @@ def dropout_backward(
     """Return the logits' gradient and, if ``input_gradient``, that of ``x`` after it."""
     if backend is None:
         return _backward_op(grad_y, x, keep_logit, key, _pack(layout), gap, input_gradient)
-    grad_logit = keep_logit.new_empty(keep_logit.shape)
-    grad_x = empty(grad_y, layout) if input_gradient else None
+    grad_y, keep_logit = conform(grad_y, layout), _dense_logits(keep_logit, layout)
+    grad_logit = torch.empty_like(keep_logit)
+    grad_x = torch.empty_like(grad_y) if input_gradient else None
     if layout.numel:
         if x.dtype != grad_y.dtype:  # A saved-tensor hook may have compressed it.
             x = x.to(grad_y.dtype)
         backend.dropout_backward(
-            conform(grad_y, layout),
+            grad_y,
             conform(x, layout),
-            _dense_logits(keep_logit, layout),
+            keep_logit,
             key,
             layout,
             None if gap is None else gap.contiguous(),

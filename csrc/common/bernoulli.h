@@ -19,8 +19,9 @@ LBD_INLINE float uniform(uint16_t bits) {
 // sigmoid(keep_logit), rounded to a cell boundary other than 0 and 1. NaN stays NaN.
 // In float32, two implementations of exp would round some logits to different cells.
 LBD_INLINE float keep_prob(float keep_logit) {
-  const double level = floor(kLevels / (1.0 + exp(-double(keep_logit))) + 0.5);
-  return float(level < 1.0 ? 1.0 : level > kLevels - 1.0 ? kLevels - 1.0 : level) / kLevels;
+  if (keep_logit != keep_logit) return keep_logit;
+  const int level = int(kLevels / (1.0 + exp(-double(keep_logit))) + 0.5);
+  return float(level < 1 ? 1 : level > 65535 ? 65535 : level) / kLevels;
 }
 
 // m = [u < keep] / keep, given scale = 1 / keep. The comparison lets a NaN scale through.

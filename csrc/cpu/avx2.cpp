@@ -8,7 +8,7 @@
 LBD_TARGET_BEGIN("avx2,fma,f16c")
 namespace lbd::cpu::avx2 {
 
-constexpr int kBatch = 64;
+constexpr int kBatch = 128;
 
 struct Simd {
   using Vector = __m256i;

@@ -14,17 +14,18 @@ class Spread {
   }
 
  private:
-  static constexpr int kFill = 16;
-
   const float* cycle(int64_t index, int n) {
     if (index + n <= count_) return values_ + index;
-    // The buffer holds the values that follow `base`, over and over.
+    // The buffer holds the values from `base` on, and then the axis over and over.
     const int64_t base = std::max<int64_t>(count_ - kChunk, 0);
-    while (filled_ < index - base + n) {
-      const int64_t from = (base + filled_) % count_;
-      const int length = int(std::min<int64_t>(count_ - from, 2 * kChunk - filled_));
-      std::memcpy(buffer_ + filled_, values_ + from, length * sizeof(float));
-      filled_ += length;
+    if (!filled_) {
+      filled_ = int(count_ - base);
+      std::memcpy(buffer_, values_ + base, filled_ * sizeof(float));
+      for (const float* from = base ? values_ : buffer_; filled_ < 2 * kChunk;) {
+        const int length = std::min(filled_, 2 * kChunk - filled_);
+        std::memcpy(buffer_ + filled_, from, length * sizeof(float));
+        filled_ += length;
+      }
     }
     return buffer_ + (index - base);
   }
@@ -37,10 +38,7 @@ class Spread {
     filled_ = n;
     for (int i = 0; i < n; left = stride_) {
       const int stop = i + int(std::min<int64_t>(left, n - i));
-      const float value = values_[index];
-      for (; i < stop; i += kFill) {  // Overshoots; the next run overwrites the excess.
-        for (int j = 0; j < kFill; ++j) buffer_[i + j] = value;
-      }
+      fill(buffer_ + i, stop - i, values_[index]);  // The next run overwrites the excess.
       i = stop;
       if (++index == count_) index = 0;
     }
@@ -54,23 +52,6 @@ class Spread {
   int64_t run_end_ = 0;  // While positions are below this, the buffer holds their one value.
 };
 
-// Sixteen running sums on every instruction set, so that the compiler may vectorise.
-LBD_INLINE float sum(const float* terms, int n) {
-  float lanes[16] = {};
-  int i = 0;
-  for (; i + 16 <= n; i += 16) {
-    for (int j = 0; j < 16; ++j) lanes[j] += terms[i + j];
-  }
-  float total = 0.0f;
-  if (i > 0) {
-    for (int j = 0; j < 8; ++j) lanes[j] += lanes[j + 8];
-    for (int j = 0; j < 4; ++j) lanes[j] += lanes[j + 4];
-    total = (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
-  }
-  for (; i < n; ++i) total += terms[i];
-  return total;
-}
-
 // Sums onto an axis, from consecutive chunks that start at `begin`. For each chunk, add its terms
 // to the floats at terms(), then call done(). finish() gives `width` sums: the j-th belongs to the
 // index j places after that of `begin`.
@@ -81,7 +62,7 @@ class Tally {
         stride_(count == 1 ? 1 : stride),
         left_(stride_ - begin % stride_),
         width_(width),
-        sums_(width + kChunk) {}
+        sums_(width + kChunk + kOvershoot) {}
 
   // With stride 1 the terms go straight onto the sums, and spill past their end where the axis
   // wraps round. Otherwise they wait in that spare chunk to be summed run by run.
@@ -110,7 +91,11 @@ class Tally {
     if (count_ == 1) {
       sums[0] = sum(sums, kChunk);
     } else if (stride_ == 1 && width_ == count_) {
-      for (int64_t j = width_ + kChunk - 1; j >= count_; --j) sums[j - count_] += sums[j];
+      for (int64_t done = 0; done < kChunk; done += count_) {
+        const float* spill = sums + count_ + done;
+        const int64_t length = std::min(count_, kChunk - done);
+        for (int64_t j = 0; j < length; ++j) sums[j] += spill[j];
+      }
     }
     return sums;
   }

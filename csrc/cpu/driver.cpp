@@ -32,6 +32,7 @@ struct Blocks {
 
 template <class Body>
 void for_each_block(const Executor& executor, const Blocks& blocks, Body body) {
+  if (blocks.count == 1) return body(0);
   const auto run = [](int64_t first, int64_t last, void* context) {
     for (int64_t block = first; block < last; ++block) (*static_cast<Body*>(context))(block);
   };

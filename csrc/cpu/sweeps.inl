@@ -3,6 +3,7 @@
 
 // Each of these uses the ones before it.
 #include "streams.inl"
+#include "runs.inl"
 #include "axes.inl"
 #include "element_sweeps.inl"
 #include "channel_sweeps.inl"

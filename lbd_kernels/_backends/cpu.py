@@ -51,14 +51,13 @@ class CpuBackend:
         y: Tensor | None,
         antithetic: Tensor | None,
     ) -> None:
-        logits = (0, keep_logit) if isinstance(keep_logit, float) else (keep_logit.data_ptr(), 0.0)
         native.dropout_forward(
             self._number,
             _PARALLEL_FOR,
-            layout[:6],
+            layout,
             _DTYPES[x.dtype],
             key.data_ptr(),
-            *logits,
+            keep_logit if isinstance(keep_logit, float) else keep_logit.data_ptr(),
             x.data_ptr(),
             0 if y is None else y.data_ptr(),
             0 if antithetic is None else antithetic.data_ptr(),
@@ -78,11 +77,10 @@ class CpuBackend:
         native.dropout_backward(
             self._number,
             _PARALLEL_FOR,
-            layout[:6],
+            layout,
             _DTYPES[x.dtype],
             key.data_ptr(),
             keep_logit.data_ptr(),
-            0.0,
             grad_y.data_ptr(),
             x.data_ptr(),
             0 if gap is None else gap.data_ptr(),

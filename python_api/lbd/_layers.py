@@ -125,21 +125,22 @@ class BernoulliDropout(nn.Module):
             return torch.full((self.num_features or 1,), self._p, dtype=torch.float32)
         return torch.sigmoid(-self.keep_logit.detach()) * (self._p > 0)
 
-    def _mask(self, x: Tensor, dim: int) -> Tensor:
-        """Drop out of ``x``, whose features lie along ``dim``, counted from the end."""
-        width = x.shape[dim] if x.dim() else 1
+    def _mask(self, x: Tensor, sizes: torch.Size, dim: int) -> Tensor:
+        """Mask ``x``, of shape ``sizes``. Its features lie along ``dim``, which is negative."""
+        width = sizes[dim] if sizes else 1
         if self.num_features is not None and width != self.num_features:
             raise ValueError(
                 f"{type(self).__name__} has num_features={self.num_features}, but dimension "
                 f"{x.dim() + dim} of its input {tuple(x.shape)} has size {width}. "
                 f"Pass num_features={width}" + ("." if self._channel_masks else ", or another dim.")
             )
-        keep_logit = self.keep_logit
+        parameters = self._parameters  # Quicker than the attribute, unless it is parametrised.
+        keep_logit = parameters["keep_logit"] if "keep_logit" in parameters else self.keep_logit
         if keep_logit is None:
             if self._p == 1:
                 return x * 0
             return _passes.dropout(self, x, _keep_logit(self._p), (), self._channel_masks)
-        shape = (width,) + (1,) * (-1 - dim) if self.num_features and x.dim() else ()
+        shape = (width,) + (1,) * (-1 - dim) if self.num_features and sizes else ()
         y = _passes.dropout(self, x, keep_logit, shape, self._channel_masks)
         if width > self._widest:
             self.feature_count.fill_(width)
@@ -246,13 +247,14 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
         if not self.training or self._p == 0:
             return input
         check_input(input)
-        rank = input.dim() or 1
+        sizes = input.shape
+        rank = len(sizes) or 1
         if not -rank <= self.dim < rank:
             raise ValueError(
                 f"LearnableDropout has dim={self.dim}, but its input has shape "
                 f"{tuple(input.shape)}. Pass the dimension that holds the features as dim."
             )
-        return self._mask(input, self.dim % rank - rank)
+        return self._mask(input, sizes, self.dim % rank - rank)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", dim={self.dim}" if self.dim != -1 else "")
@@ -272,9 +274,9 @@ class _ChannelDropout(BernoulliDropout):
                 f"{type(self).__name__} needs an input shaped {' or '.join(self._ranks.values())}, "
                 f"but got {tuple(input.shape)}. Reshape it, or use the layer for its rank."
             )
-        if "N" in form:
-            return self._mask(input, 1 - input.dim())
-        return self._mask(input.unsqueeze(0), -input.dim()).squeeze(0)
+        x = input if "N" in form else input.unsqueeze(0)
+        y = self._mask(x, x.shape, 1 - x.dim())
+        return y if x is input else y.squeeze(0)
 
 
 class LearnableDropout1d(_ChannelDropout, nn.Dropout1d):

@@ -62,9 +62,8 @@ def dropout(
     """
     if not training:
         return input
-    return _passes.dropout(
-        None, input, keep_logit, _logit_shape(input, keep_logit, channels), channels
-    )
+    shape = _logit_shape(input, keep_logit, channels)
+    return _passes.dropout(None, input, keep_logit.resolve_neg(), shape, channels)
 
 
 def dropout_pair(
@@ -109,7 +108,7 @@ def dropout_pair(
                 f"antithetic_input must have the input's shape, dtype and device, {a}, but has "
                 f"{b}. Pass the same layer's input from the antithetic branch."
             )
-    call = _call.prepare(input, keep_logit, shape, channels)
+    call = _call.prepare(input, keep_logit.resolve_neg(), shape, channels)
     if antithetic_input is None:
         return _autograd.dropout_pair(input, call)
     output, token = _autograd.dropout_with_token(input, call)
