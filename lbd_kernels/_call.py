@@ -9,6 +9,9 @@ from lbd_kernels import _dispatch, _ops
 from lbd_kernels._backends import Backend
 from lbd_kernels._layout import Layout, cached_plan, make_plan
 
+_KEYS = 2**63 - 1
+_CPU_KEY = torch.empty((), dtype=torch.int64, device="cpu")
+
 
 class Call(NamedTuple):
     keep_logit: Tensor | float
@@ -66,5 +69,8 @@ def prepare(
 
     # Drawn from torch's generator and outside the op, so that seeding, checkpointing,
     # torch.compile and CUDA graphs treat it as they treat any other noise.
-    key = torch.randint(2**63 - 1, (), device=device)
+    if backend is not None and x.is_cpu:  # The same draw, a twentieth of a small call sooner.
+        key = torch.empty_like(_CPU_KEY).random_(0, _KEYS)
+    else:
+        key = torch.randint(_KEYS, (), device=device)
     return Call(keep_logit, key, layout, backend)

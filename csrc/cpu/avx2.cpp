@@ -6,9 +6,17 @@
 #include <immintrin.h>
 
 LBD_TARGET_BEGIN("avx2,fma,f16c")
+#include "../common/bernoulli.h"
+
 namespace lbd::cpu::avx2 {
 
-constexpr int kBatch = 128;
+constexpr int kBatch = 64;
+typedef float Floats __attribute__((vector_size(32)));
+
+LBD_INLINE Floats load_draws(const uint16_t* bits) {
+  const __m128i draws = _mm_loadu_si128(reinterpret_cast<const __m128i*>(bits));
+  return _mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(draws));
+}
 
 struct Simd {
   using Vector = __m256i;

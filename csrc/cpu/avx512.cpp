@@ -17,9 +17,23 @@ LBD_TARGET_BEGIN("avx2,fma,f16c")
 #else
 LBD_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 #endif
+#include "../common/bernoulli.h"
+
 namespace lbd::cpu::avx512 {
 
 constexpr int kBatch = 256;
+typedef float Floats __attribute__((vector_size(64)));
+
+LBD_INLINE Floats load_draws(const uint16_t* bits) {
+  typedef int32_t Integers __attribute__((vector_size(64)));
+  const __m256i draws = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bits));
+#ifdef LBD_EMULATE_AVX512  // SIMDe 0.7 lacks this one intrinsic.
+  const Integers integers = __builtin_convertvector(__v16hu(draws), Integers);
+#else
+  const Integers integers = Integers(_mm512_cvtepu16_epi32(draws));
+#endif
+  return __builtin_convertvector(integers, Floats);
+}
 
 struct Simd {
   using Vector = __m512i;

@@ -22,7 +22,7 @@ class ChannelMasks {
     return m_.data();
   }
 
-  float u(int64_t channel) const { return uniform(bits_[skipped_ + channel]); }
+  float u(int64_t channel) const { return uniform(float(bits_[skipped_ + channel])); }
   float keep(int64_t channel) const { return noise_.keep[feature(channel)]; }
   int64_t feature(int64_t channel) const {
     return layout_.features == 1 ? 0 : first_feature_ + channel;

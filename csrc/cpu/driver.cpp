@@ -4,7 +4,7 @@
 #include <memory>
 #include <new>
 
-#include "../common/bernoulli.h"
+#include "../common/keep_prob.h"
 
 #ifdef __linux__
 #include <sys/mman.h>

@@ -5,72 +5,70 @@
 //
 // Both draw u from (key, position) into L1, so forward leaves nothing behind for backward.
 
-template <bool kAntithetic>
-inline void apply_mask(int n, const uint16_t* __restrict bits, const float* __restrict keep,
-                       const float* __restrict scale, const float* __restrict x,
-                       float* __restrict y) {
-  for (int i = 0; i < n; ++i) {
-    const float u = uniform(bits[i]);
-    y[i] = x[i] * (kAntithetic ? antithetic_mask(u, keep[i], scale[i]) : mask(u, keep[i], scale[i]));
+template <bool kOrdinary, bool kAntithetic>
+struct ApplyMasks {
+  template <class T>
+  LBD_INLINE void operator()(ptrdiff_t i, T u) const {
+    const T in = load<T>(x + i), k = load<T>(keep + i), s = load<T>(scale + i);
+    if constexpr (kOrdinary) store(y + i, in * mask(u, k, s));
+    if constexpr (kAntithetic) store(antithetic + i, in * antithetic_mask(u, k, s));
   }
-}
+  const float *keep, *scale, *x;
+  float *y, *antithetic;
+};
 
 template <bool kArm>
-inline void apply_gradients(int n, const uint16_t* __restrict bits, const float* __restrict keep,
-                            const float* __restrict scale, const float* __restrict gap,
-                            const float* __restrict grad_y, const float* __restrict x,
-                            float* __restrict grad_x, float* __restrict terms) {
-  for (int i = 0; i < n; ++i) {
-    const float u = uniform(bits[i]);
-    const float m = mask(u, keep[i], scale[i]);
-    const float g = grad_y[i] * x[i];
-    grad_x[i] = grad_y[i] * m;
-    terms[i] += kArm ? arm_gradient(u, keep[i], m, g, gap[i]) : one_pass_gradient(m, g);
+struct ApplyGradients {
+  template <class T>
+  LBD_INLINE void operator()(ptrdiff_t i, T u) const {
+    const T upstream = load<T>(grad_y + i), k = load<T>(keep + i);
+    const T m = mask(u, k, load<T>(scale + i)), g = upstream * load<T>(x + i);
+    const T term = kArm ? arm_gradient(u, k, m, g, load<T>(gap + i)) : one_pass_gradient(m, g);
+    store(terms + i, load<T>(terms + i) + term);
+    store(grad_x + i, upstream * m);
   }
-}
+  const float *keep, *scale, *gap, *grad_y, *x;
+  float *grad_x, *terms;
+};
 
-inline int chunk_length(int64_t position, int64_t end) {
-  return int(std::min<int64_t>(kChunk, end - position));
-}
-
-inline void element_forward(const Forward& job, int64_t begin, int64_t end) {
+template <bool kOrdinary, bool kAntithetic>
+void element_forward(const Forward& job, int64_t begin, int64_t end) {
   const Layout& layout = job.layout;
   Stream x(job.x, job.dtype), y(job.y, job.dtype), antithetic(job.antithetic, job.dtype);
   Spread keep(job.noise.keep, layout.features, layout.inner);
   Spread scale(job.noise.scale, layout.features, layout.inner);
-  alignas(64) uint16_t bits[kChunk];
+  NoiseFeed noise(job.noise.key, begin, end);
 
   for (int64_t p = begin; p < end; p += kChunk) {
     const int n = chunk_length(p, end);
-    draw(job.noise.key, p, n, bits, x, y, antithetic);
-    const float *in = x.read(p, n), *keeps = keep.at(p, n), *scales = scale.at(p, n);
-    if (job.y) {
-      apply_mask<false>(n, bits, keeps, scales, in, y.destination(p));
-      y.write(p, n);
+    const ApplyMasks<kOrdinary, kAntithetic> op{keep.at(p, n), scale.at(p, n), x.read(p, n),
+                                                y.destination(p), antithetic.destination(p)};
+    if constexpr (kOrdinary && kAntithetic) {
+      noise.run(p, op, x, y, antithetic);
+    } else {
+      noise.run(p, op, x, kOrdinary ? y : antithetic);
     }
-    if (job.antithetic) {
-      apply_mask<true>(n, bits, keeps, scales, in, antithetic.destination(p));
-      antithetic.write(p, n);
-    }
+    y.write(p, n);
+    antithetic.write(p, n);
   }
 }
 
-inline void element_backward(const Backward& job, int64_t begin, int64_t end,
-                             const Partial& partial) {
+template <bool kArm>
+void element_backward(const Backward& job, int64_t begin, int64_t end, const Partial& partial) {
   const Layout& layout = job.layout;
   Stream grad_y(job.grad_y, job.dtype), x(job.x, job.dtype), grad_x(job.grad_x, job.dtype);
   Spread keep(job.noise.keep, layout.features, layout.inner);
   Spread scale(job.noise.scale, layout.features, layout.inner);
   Spread gap(job.gap, layout.examples, layout.example_stride);
   Tally tally(layout.features, layout.inner, begin, partial.width);
-  alignas(64) uint16_t bits[kChunk];
-  const auto apply = job.gap ? apply_gradients<true> : apply_gradients<false>;
+  NoiseFeed noise(job.noise.key, begin, end);
 
   for (int64_t p = begin; p < end; p += kChunk) {
     const int n = chunk_length(p, end);
-    draw(job.noise.key, p, n, bits, grad_y, x, grad_x);
-    apply(n, bits, keep.at(p, n), scale.at(p, n), job.gap ? gap.at(p, n) : nullptr,
-          grad_y.read(p, n), x.read(p, n), grad_x.destination(p), tally.terms());
+    const ApplyGradients<kArm> op{keep.at(p, n),     scale.at(p, n), kArm ? gap.at(p, n) : nullptr,
+                                  grad_y.read(p, n), x.read(p, n),   grad_x.destination(p),
+                                  tally.terms()};
+    noise.run(p, op, grad_y, x, grad_x);
     grad_x.write(p, n);
     tally.done(n);
   }

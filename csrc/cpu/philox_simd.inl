@@ -4,7 +4,9 @@
 // left to fill with garbage until the words are packed at the end.
 
 // Writes the kBatch draws that start at `counter`, which is a multiple of kBatch / 8.
-LBD_INLINE void draw_batch(uint64_t counter, uint64_t key, uint16_t* bits) {
+// Calls meanwhile(0) to meanwhile(kPieces - 1) between its rounds.
+template <class Meanwhile>
+LBD_INLINE void draw_batch(uint64_t counter, uint64_t key, uint16_t* bits, Meanwhile meanwhile) {
   using Vector = Simd::Vector;
   // Independent chains hide the latency of the multiply.
   constexpr int kChains = kBatch / kDrawsPerCounter / Simd::kLanes;
@@ -31,6 +33,7 @@ LBD_INLINE void draw_batch(uint64_t counter, uint64_t key, uint16_t* bits) {
       w1[i] = product1;
       w3[i] = product0;
     }
+    if (round < kPieces) meanwhile(round);
   }
   LBD_UNROLL
   for (int i = 0; i < kChains; ++i) {

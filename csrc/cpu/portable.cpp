@@ -1,18 +1,34 @@
 // The sweeps in plain C++, for any processor.
+#include "../common/bernoulli.h"
 #include "prelude.h"
 
 namespace lbd::cpu::portable {
 
-constexpr int kBatch = 128;
+constexpr int kBatch = kPieces * kDrawsPerCounter;
 
-// Writes the kBatch draws that start at `counter`.
-inline void draw_batch(uint64_t counter, uint64_t key, uint16_t* bits) {
-  for (int i = 0; i < kBatch / kDrawsPerCounter; ++i) {
-    const PhiloxWords c = philox(counter + i, key);
+#ifdef __GNUC__
+typedef float Floats __attribute__((vector_size(16)));
+
+LBD_INLINE Floats load_draws(const uint16_t* bits) {
+  typedef int32_t Integers __attribute__((vector_size(16)));
+  return __builtin_convertvector(Integers{bits[0], bits[1], bits[2], bits[3]}, Floats);
+}
+#else
+using Floats = float;
+
+LBD_INLINE Floats load_draws(const uint16_t* bits) { return *bits; }
+#endif
+
+// Writes the kBatch draws that start at `counter`, and calls meanwhile() for each piece.
+template <class Meanwhile>
+LBD_INLINE void draw_batch(uint64_t counter, uint64_t key, uint16_t* bits, Meanwhile meanwhile) {
+  for (int piece = 0; piece < kPieces; ++piece) {
+    const PhiloxWords c = philox(counter + piece, key);
     for (const uint32_t word : {c.w0, c.w1, c.w2, c.w3}) {
       *bits++ = uint16_t(word);
       *bits++ = uint16_t(word >> 16);
     }
+    meanwhile(piece);
   }
 }
 

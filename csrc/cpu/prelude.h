@@ -2,14 +2,15 @@
 //
 // Include this before LBD_TARGET_BEGIN. The linker keeps one copy of each inline function, so
 // a std::vector method compiled for AVX-512 could end up serving a processor without it.
+// bernoulli.h is the exception, and comes after: it is always inlined, and takes vectors.
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <vector>
 
-#include "../common/bernoulli.h"
 #include "../common/half.h"
 #include "../common/philox.h"
 #include "kernels.h"

@@ -1,5 +1,21 @@
-// Tensors and noise, a chunk at a time. Arithmetic is always in float32: 16-bit tensors pass
+// Tensors, a chunk at a time. Arithmetic is always in float32: 16-bit tensors pass
 // through a buffer in L1.
+
+inline int chunk_length(int64_t position, int64_t end) {
+  return int(std::min<int64_t>(kChunk, end - position));
+}
+
+template <class T>
+LBD_INLINE T load(const float* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+LBD_INLINE void store(float* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
 
 class Stream {
  public:
@@ -34,13 +50,9 @@ class Stream {
     }
   }
 
-  // Asks for the cache lines of kBatch elements. They may lie past the end: nothing is read.
-  LBD_INLINE void prefetch(int64_t position) const {
-    if (!data_) return;
-    const uintptr_t first = reinterpret_cast<uintptr_t>(data_) + position * item_size_;
-    for (int offset = 0; offset < kBatch * item_size_; offset += 64) {
-      LBD_PREFETCH(reinterpret_cast<const void*>(first + offset));
-    }
+  // The address to prefetch for an element, which may lie past the end.
+  uintptr_t address(int64_t position) const {
+    return data_ ? uintptr_t(data_) + position * item_size_ : uintptr_t(buffer_);
   }
 
  private:
@@ -54,14 +66,3 @@ class Stream {
   Dtype dtype_;
   int item_size_;
 };
-
-// Fills bits with the draws of entries [first, first + n), in whole batches; first is a multiple
-// of kBatch. Philox keeps the memory bus idle, so the streams' elements are fetched meanwhile.
-template <class... Streams>
-LBD_INLINE void draw(uint64_t key, int64_t first, int64_t n, uint16_t* bits,
-                     const Streams&... streams) {
-  for (int64_t i = 0; i < n; i += kBatch) {
-    (streams.prefetch(first + i), ...);
-    draw_batch(uint64_t(first + i) / kDrawsPerCounter, key, bits + i);
-  }
-}
