@@ -1,0 +1,1 @@
+"""Benchmarks and reproductions, on the public API alone. Run ``python -m bench --help``."""

@@ -1,0 +1,64 @@
+"""The command line of the benchmarks."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.report import BenchError
+
+# Each module has run(arguments).
+COMMANDS = {
+    "kernels": ("bench.speed.kernels", "the layer's time and saved bytes, beside nn.Dropout"),
+    "steps": ("bench.speed.steps", "whole training steps, beside nn.Dropout"),
+    "uci": ("bench.papers.uci", "regression on eight UCI sets (Boluki et al. 2020, Table 1)"),
+}
+
+
+def _count(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="benchmarks:\n"
+        + "\n".join(f"  {name:9}{summary}" for name, (_, summary) in COMMANDS.items()),
+    )
+    add = parser.add_argument
+    add("name", nargs="?", choices=COMMANDS, help="without one, kernels and then steps")
+    add("--out", type=Path, default=Path("bench-out"), help="for tables, JSON and plots")
+    add("--data", type=Path, help="uci: the folder that holds the data sets")
+    add(
+        "--preset",
+        choices=("smoke", "reduced", "paper"),
+        default="paper",
+        help="smoke only shows that it runs; reduced is quicker than the full run, the default",
+    )
+    add("--only", nargs="+", metavar="TEXT", help="only cases whose names contain one of these")
+    add("--device", help="timings: by default the GPU if there is one, otherwise the CPU")
+    add("--threads", type=_count, nargs="+", default=[1, 2], help="timings: CPU thread counts")
+    add("--jobs", type=_count, default=1, help="uci: how many runs to train at once")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        for name in [arguments.name] if arguments.name else ["kernels", "steps"]:
+            importlib.import_module(COMMANDS[name][0]).run(arguments)
+    except ModuleNotFoundError as error:
+        print(f"error: {error}. Run: pip install '.[bench]'", file=sys.stderr)
+        return 2
+    except BenchError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

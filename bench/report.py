@@ -1,0 +1,89 @@
+"""What every benchmark leaves behind: a table, JSON and a plot, with the machine they came from."""
+
+import json
+import platform
+import subprocess
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import lbd
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT = 1  # Of the JSON files.
+
+
+class BenchError(Exception):
+    """A problem with the user's arguments or files. It is printed without a traceback."""
+
+
+def select(names: Iterable[str], only: Sequence[str] | None) -> list[str]:
+    """Apply ``--only``."""
+    names = list(names)
+    for text in only or ():
+        if not any(text.lower() in name.lower() for name in names):
+            raise BenchError(f"--only {text!r} matches nothing. Choose from: {'; '.join(names)}.")
+    return [n for n in names if not only or any(text.lower() in n.lower() for text in only)]
+
+
+def make_folder(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BenchError(f"Cannot make {out} ({error.strerror}). Pass another --out.") from error
+
+
+def _processor() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    info = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    name = info.get("model name") or platform.processor() or platform.machine()
+    if "cpu family" in info:
+        name += f" (family {info['cpu family']}, model {info['model']})"
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}"
+
+
+def _commit() -> str:
+    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    return {
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "backend": lbd.backend(device),
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "commit": _commit(),
+    }
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    from tabulate import tabulate
+
+    return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
+
+
+def write(
+    out: Path, name: str, machine: dict[str, str], text: str, data: dict[str, Any], figure: "Figure"
+) -> None:
+    """Print ``text``, and write ``name``.md, .json and .png."""
+    stamp = (
+        "{hardware}; backend {backend}; torch {torch}; Python {python}; commit {commit}."
+    ).format(**machine)
+    text = f"{text}\n\nMeasured on {stamp}\n"
+    print(text)
+    (out / f"{name}.md").write_text(text, encoding="utf-8")
+    document = {"format": FORMAT, "benchmark": name, "environment": machine, **data}
+    (out / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+    figure.savefig(out / f"{name}.png", dpi=100)
+    print(f"Wrote {out / name}.md, .json and .png")

@@ -1,0 +1,1 @@
+"""Timings: of the layer alone, and of whole training steps."""
