@@ -7,7 +7,7 @@ import multiprocessing
 import statistics
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ DATA_SETS = {
 }
 METHODS = {"learned": None, "p=0": 0.0, "p=0.05": 0.05, "p=0.1": 0.1, "p=0.5": 0.5}
 METRICS = {"rmse": "RMSE", "log_likelihood": "Log-likelihood", "coverage": "95% coverage"}
+PRESETS = {"smoke": (1, 2), "reduced": (15, 5), "paper": (65, 20)}  # Epochs, most splits.
 
 # Set, method, metric: the value on each split.
 Scores = dict[str, dict[str, dict[str, list[float]]]]
@@ -46,24 +47,22 @@ Scores = dict[str, dict[str, dict[str, list[float]]]]
 class Run(NamedTuple):
     name: str
     method: str
-    number: int
-    split: uci_data.Split
+    splits: list[uci_data.Split]
     recipe: Recipe
 
     def file(self, out: Path) -> Path:
         """Named for its data and recipe too, so that a change to either trains afresh."""
         digest = hashlib.sha256(repr(self.recipe).encode())
-        for array in vars(self.split).values():
-            digest.update(array.tobytes())
-        return (
-            out / "uci-runs" / f"{self.name}-{self.method}-{self.number}-{digest.hexdigest()[:12]}"
-        )
+        for split in self.splits:
+            for array in split:
+                digest.update(array.tobytes())
+        return out / "uci-runs" / f"{self.name}-{self.method}-{digest.hexdigest()[:12]}.json"
 
 
 def _train(job: tuple[Run, Path]) -> None:
     run, file = job
-    scores = train_and_score(run.split, run.recipe, METHODS[run.method], seed=run.number)
-    scratch = file.with_name(file.name + ".part")  # An interrupted run leaves no result.
+    scores = train_and_score(run.splits, run.recipe, METHODS[run.method])
+    scratch = file.with_suffix(".part")  # An interrupted run leaves no result.
     scratch.write_text(json.dumps(scores))
     scratch.replace(file)
 
@@ -133,13 +132,13 @@ def _plot(scores: Scores) -> Figure:
 def run(arguments: Namespace) -> None:
     if arguments.data is None:
         raise report.BenchError(f"uci needs --data. {uci_data.SOURCE}")
-    recipe = replace(Recipe(), epochs=1) if arguments.preset == "smoke" else Recipe()
-    most_splits = {"smoke": 1, "reduced": 3, "paper": 20}[arguments.preset]
+    epochs, most_splits = PRESETS[arguments.preset]
+    recipe = Recipe(epochs=epochs)
     runs = []
     for name in report.select(DATA_SETS, arguments.only):
         folder, count, _ = DATA_SETS[name]
-        for i, split in enumerate(uci_data.load(arguments.data, folder, min(count, most_splits))):
-            runs += [Run(name, method, i, split, recipe) for method in METHODS]
+        splits = uci_data.load(arguments.data, folder, min(count, most_splits))
+        runs += [Run(name, method, splits, recipe) for method in METHODS]
 
     machine = report.environment(torch.device("cpu"))
     report.make_folder(arguments.out / "uci-runs")
@@ -151,8 +150,6 @@ def run(arguments: Namespace) -> None:
 
     scores: Scores = {}
     for one, file in jobs:
-        metrics = scores.setdefault(one.name, {}).setdefault(one.method, {})
-        for metric, value in json.loads(file.read_text()).items():
-            metrics.setdefault(metric, []).append(float(f"{value:.6g}"))
+        scores.setdefault(one.name, {})[one.method] = json.loads(file.read_text())
     data = {"preset": arguments.preset, "recipe": asdict(recipe), "scores": scores}
     report.write(arguments.out, "uci", machine, _tables(scores), data, _plot(scores))

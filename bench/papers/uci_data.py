@@ -1,8 +1,8 @@
 """The UCI regression sets, with the standard splits of Hernández-Lobato and Adams (2015)."""
 
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ SOURCE = (
 )
 
 
-@dataclass(frozen=True)
-class Split:
+class Split(NamedTuple):
     train_x: np.ndarray
     train_y: np.ndarray
     test_x: np.ndarray
@@ -64,4 +63,6 @@ def load(root: Path, name: str, count: int) -> list[Split]:
         rows = [folder / f"index_train_{i}.txt", folder / f"index_test_{i}.txt"]
         train, test = _read_partition(rows, len(data), "rows")
         splits.append(Split(x[train], y[train], x[test], y[test]))
+    if len({len(split.train_y) for split in splits}) > 1:
+        raise BenchError(f"The splits in {folder} differ in size, unlike the standard. {SOURCE}")
     return splits
