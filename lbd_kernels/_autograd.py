@@ -6,7 +6,7 @@ gap as its gradient, already scaled as the loss is. A call whose token gets no g
 has none, uses the one-pass estimator. Nothing is kept outside the graph, so a block that
 checkpointing recomputes needs no state.
 
-The functions take ``ctx`` in ``forward``: the ``setup_context`` form is several times slower to call.
+The functions take ``ctx`` in ``forward``: the ``setup_context`` form is much slower to call.
 """
 
 from collections.abc import Sequence

@@ -42,7 +42,7 @@ def _index_type(largest: int) -> Any:
 def _element_tiling(layout: Layout) -> tuple[int, dict[str, Any]]:
     """Return the number of programs, and the arguments that describe their tiles."""
     period = math.lcm(layout.features * layout.inner if layout.features > 1 else 1, 8)
-    width = period * max(4 * _TILE // period, 1)
+    width = period * max(min(4 * _TILE // period, _cdiv(layout.numel, period)), 1)
     rows, tiles = _cdiv(layout.numel, width), _cdiv(width, _TILE)
     steps = _steps(rows, rows * tiles)
     bands = _cdiv(rows, steps)

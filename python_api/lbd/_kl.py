@@ -38,6 +38,11 @@ def kl_divergence(
         >>> kl_divergence(model, weights={drop: linear}).item()
         2.0
     """
+    if weights is not None and not isinstance(weights, Mapping):
+        raise TypeError(
+            f"weights must say which layer reads each dropout's output, but got {weights!r}. "
+            "Write weights={dropout: the_layer_after_it}."
+        )
     layers = [module for module in model.modules() if isinstance(module, BernoulliDropout)]
     if not layers:
         raise ValueError(

@@ -134,15 +134,15 @@ class BernoulliDropout(nn.Module):
                 f"{x.dim() + dim} of its input {tuple(x.shape)} has size {width}. "
                 f"Pass num_features={width}" + ("." if self._channel_masks else ", or another dim.")
             )
-        parameters = self._parameters  # Quicker than the attribute, unless it is parametrised.
-        keep_logit = parameters["keep_logit"] if "keep_logit" in parameters else self.keep_logit
+        stored = "keep_logit" in self._parameters  # If so, skip the slower attribute.
+        keep_logit = self._parameters["keep_logit"] if stored else self.keep_logit
         if keep_logit is None:
             if self._p == 1:
                 return x * 0
             return _passes.dropout(self, x, _keep_logit(self._p), (), self._channel_masks)
         shape = (width,) + (1,) * (-1 - dim) if self.num_features and sizes else ()
         y = _passes.dropout(self, x, keep_logit, shape, self._channel_masks)
-        if width > self._widest:
+        if width > self._widest and not _passes.is_antithetic():
             self.feature_count.fill_(width)
             self._widest = int(width)
         return y

@@ -42,6 +42,10 @@ class _State(threading.local):
 state = _State()
 
 
+def is_antithetic() -> bool:
+    return state.current is not None and state.current.antithetic
+
+
 def _rng_position(key: Tensor) -> int:
     if key.is_cuda:  # Reading the key would wait for the GPU.
         return torch.cuda.default_generators[key.device.index].get_offset()

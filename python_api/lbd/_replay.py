@@ -45,11 +45,13 @@ def traceless(modules: Sequence[nn.Module]) -> Iterator[None]:
     The block works on copies of the buffers. Restoring them in place instead would break the
     backward of earlier work that saved one.
     """
+    # Our own layers change no buffer in an antithetic pass.
     owners = [m for m in modules if m._buffers and not isinstance(m, BernoulliDropout)]
     # Attributes go back with the buffers: a cache that grows keeps its length in one.
-    saved = [(d, dict(d.items())) for m in owners for d in (m.__dict__, m._buffers)]
+    mappings: list[Any] = [d for m in owners for d in (m.__dict__, m._buffers)]
     # What is computed without gradients must not be served from a cache to the pass with them.
-    saved.append((parametrize._cache, dict(parametrize._cache)))
+    mappings.append(parametrize._cache)
+    saved = [(mapping, dict(mapping.items())) for mapping in mappings]
     cpu_rng = torch.get_rng_state()
     rngs = [(d, torch.get_device_module(d).get_rng_state(d)) for d in _accelerators(modules)]
     try:

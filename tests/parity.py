@@ -1,0 +1,64 @@
+"""Holds whichever backend is in force against the reference, through the public functions.
+
+The expected values come from plain broadcasting, so they also check the layout arithmetic that
+all backends share.
+"""
+
+import torch
+
+import lbd
+from lbd_kernels import reference
+
+
+def next_key(device="cpu"):
+    """Return the key that the next dropout call will draw."""
+    with torch.random.fork_rng():
+        return torch.randint(2**63 - 1, (), device=device)
+
+
+def nonzero(shape, dtype=torch.float32, order=None, device="cpu"):
+    """Values of size 1 to 2, so that zero means dropped, with dimensions in `order` in memory."""
+    values = (1 + torch.rand(shape)) * (torch.randint(2, shape) * 2 - 1)
+    order = range(len(shape)) if order is None else order
+    return torch.empty_permuted(shape, tuple(order), dtype=dtype, device=device).copy_(values)
+
+
+def assert_masked_alike(actual, expected):
+    assert torch.equal(actual == 0, expected == 0)
+    # One rounding; Triton's interpreter truncates to bfloat16, and so may lose a whole unit.
+    eps = torch.finfo(actual.dtype).eps
+    torch.testing.assert_close(actual.double(), expected, rtol=1.01 * eps, atol=0)
+
+
+def assert_parity(x, logit_shape, channels=False, upstream=None):
+    """Check both masks, the input gradient and both estimators. Returns the output."""
+    x = x.detach().requires_grad_()
+    upstream = nonzero(x.shape, x.dtype, device=x.device) if upstream is None else upstream
+    logit = torch.randn(logit_shape, device=x.device, requires_grad=True)
+    gap = torch.randn(x.shape[:1] or (1,), device=x.device)
+
+    key = next_key(x.device)
+    y, antithetic, token = lbd.functional.dropout_pair(x, logit, channels=channels)
+    (one_pass,) = torch.autograd.grad(y, logit, upstream, retain_graph=True)
+    grad_x, arm = torch.autograd.grad([y, token], [x, logit], [upstream, gap])
+
+    spatial = (1,) * (x.dim() - 2) if channels else ()
+    if channels:
+        u = reference.uniforms(key, x.shape[0] * x.shape[1]).view(x.shape[:2] + spatial)
+    else:
+        u = reference.uniforms(key, x.numel()).as_strided(y.shape, y.stride())
+    operands = x.detach().double(), logit.detach().view(logit_shape + spatial), u
+    gap = gap.view(x.shape[:1] + (1,) * (x.dim() - 1))
+
+    assert y.dtype == antithetic.dtype == grad_x.dtype == x.dtype
+    assert_masked_alike(y, reference.dropout_forward(*operands))
+    assert_masked_alike(antithetic, reference.dropout_forward(*operands, antithetic=True))
+    # Rounding in a sum follows the size of its terms, which is up to 4 / keep_prob.
+    size = 4 / logit.detach().sigmoid().double() * (x.numel() / max(logit.numel(), 1)) ** 0.5
+    for actual, given in ((one_pass, None), (arm, gap)):
+        want_x, want = reference.dropout_backward(upstream.double(), *operands, gap=given)
+        assert_masked_alike(grad_x, want_x)
+        assert actual.dtype == torch.float32
+        want = want.view(logit_shape)
+        assert ((actual - want).abs() <= 2e-6 * (size + want.abs())).all()
+    return y

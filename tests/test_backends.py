@@ -1,0 +1,134 @@
+"""Choosing a backend, falling back aloud, and the check that guards an untried one."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+
+import lbd
+from lbd.__main__ import main
+from lbd_kernels import _check, _dispatch
+from lbd_kernels._backends.eager import ReferenceBackend
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dispatch():
+    caches = _dispatch.load, _dispatch._obstacle, _dispatch._warn_once, _dispatch._select
+    for cache in caches:
+        cache.cache_clear()
+    with lbd.use_backend(None):
+        yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+class Faulty(ReferenceBackend):
+    """Gets one result slightly wrong."""
+
+    def __init__(self, fault):
+        self.fault = fault
+
+    def dropout_forward(self, x, keep_logit, key, layout, y, antithetic):
+        super().dropout_forward(x, keep_logit, key, layout, y, antithetic)
+        if self.fault == "mask":
+            y.view(-1)[-1] = not y.view(-1)[-1]
+        if self.fault == "RuntimeError":
+            raise RuntimeError("ptxas failed")
+
+    def dropout_backward(self, grad_y, x, keep_logit, key, layout, gap, grad_x, grad_logit):
+        if self.fault == "input gradient":
+            grad_x = None
+        if self.fault == "ARM" and gap is not None:
+            gap = gap.roll(1)
+        super().dropout_backward(grad_y, x, keep_logit, key, layout, gap, grad_x, grad_logit)
+
+
+def test_use_backend_as_a_statement_and_as_a_block():
+    assert lbd.backend() == "cpu"
+    with pytest.raises(KeyError), lbd.use_backend("reference"):
+        raise KeyError(lbd.backend("cpu"))
+    assert lbd.backend() == "cpu"
+    lbd.use_backend("reference")
+    assert lbd.backend() == "reference"
+    with pytest.raises(ValueError, match=r"Unknown backend 'fast'.*'cpu', 'triton', 'reference'"):
+        lbd.use_backend("fast")
+    assert lbd.backend() == "reference"
+
+
+def test_float64_falls_back_aloud_once_unless_a_backend_was_named():
+    drop, x = lbd.LearnableDropout(0.5), torch.ones(9, dtype=torch.float64)
+    with pytest.warns(UserWarning, match=r"reference.*not torch\.float64") as caught:
+        outputs = [drop(x) for _ in range(3)]
+    assert (len(caught), outputs[0].dtype) == (1, torch.float64)
+    with lbd.use_backend("cpu"), pytest.raises(RuntimeError, match="cannot be honoured"):
+        drop(x)
+
+
+def test_triton_by_name_refuses_a_cpu_tensor(monkeypatch):
+    pytest.importorskip("lbd_kernels._backends.triton", exc_type=ImportError)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with lbd.use_backend("triton"), pytest.raises(RuntimeError, match="runs cuda tensors, not cpu"):
+        lbd.LearnableDropout(0.5)(torch.ones(3))
+
+
+def test_without_the_extension_the_reference_runs_and_says_so_once(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "lbd_kernels._backends.cpu", None)
+    monkeypatch.setitem(sys.modules, "lbd_kernels._backends.triton", None)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for dtype in (torch.float32, torch.bfloat16, torch.float32):
+            lbd.LearnableDropout(0.5)(torch.ones(9, dtype=dtype)).sum().backward()
+        assert lbd.backend() == "reference"
+    assert len(caught) == 1
+    assert "Install a C++17 compiler" in str(caught[0].message)
+    with pytest.raises(RuntimeError, match="did not load"):
+        lbd.use_backend("cpu")
+    assert main(["check"]) == 0
+    assert "No kernel was checked" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", ["mask", "input gradient", "ARM", "RuntimeError"])
+def test_the_check_finds_a_fault_and_leaves_the_rng_alone(fault):
+    state = torch.get_rng_state()
+    assert _check.first_fault(Faulty(None), CPU, torch.bfloat16, _check.QUICK_CASES) is None
+    assert fault in _check.first_fault(Faulty(fault), CPU, torch.bfloat16, _check.QUICK_CASES)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("fault", [None, "ARM"])
+def test_a_gpu_backend_is_checked_at_first_use(monkeypatch, fault):
+    checks = []
+
+    def check_on_the_cpu(backend, device, dtype, cases):
+        checks.append(device)
+        return _check.first_fault(Faulty(fault), CPU, dtype, cases)
+
+    monkeypatch.setattr(_dispatch, "first_fault", check_on_the_cpu)
+    monkeypatch.setattr(_dispatch, "load", lambda name: Faulty(fault))
+    if fault:
+        with pytest.warns(UserWarning, match="failed their first-use check.*ARM is off"):
+            assert _dispatch.select(GPU, torch.float32)[0] == "reference"
+        with lbd.use_backend("triton"), pytest.raises(RuntimeError, match="first-use check"):
+            _dispatch.select(GPU, torch.float32)
+    else:
+        assert [_dispatch.select(GPU, torch.float32)[0] for _ in range(2)] == ["triton"] * 2
+    assert checks == [GPU]
+
+
+def test_the_first_use_check_passes_on_triton_under_autocast_and_inference_mode():
+    pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with lbd.use_backend("triton"), torch.autocast(device), torch.inference_mode():
+        assert lbd.backend(device) == "triton"
+
+
+def test_the_check_command(monkeypatch, capsys):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert main(["check"]) == 0
+    assert "ok       cpu (portable), torch.float16" in capsys.readouterr().out
+    monkeypatch.setattr("lbd._check._candidates", lambda: [("broken", Faulty("ARM"), CPU)])
+    assert main(["check"]) == 1
+    assert "FAILED   broken" in capsys.readouterr().out

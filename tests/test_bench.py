@@ -1,0 +1,140 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from bench.__main__ import main
+from bench.papers import uci_data
+from bench.papers.uci_model import Recipe, score, train_and_score
+from bench.report import BenchError
+from bench.speed.eager import EagerDropout
+from lbd_kernels import reference
+
+
+@pytest.fixture
+def data(tmp_path):
+    """A noisy line with a constant column, laid out as the UCI sets are."""
+    folder = tmp_path / "uci" / "yacht" / "data"
+    folder.mkdir(parents=True)
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=200)
+    np.savetxt(
+        folder / "data.txt", np.c_[x, np.full(200, 0.998), 50 + 10 * x + rng.normal(size=200)]
+    )
+    np.savetxt(folder / "index_features.txt", [0, 1], fmt="%d")
+    np.savetxt(folder / "index_target.txt", [2], fmt="%d")
+    for i in range(2):
+        order = rng.permutation(200)
+        np.savetxt(folder / f"index_train_{i}.txt", order[:160], fmt="%d")
+        np.savetxt(folder / f"index_test_{i}.txt", order[160:], fmt="%d")
+    return folder
+
+
+def test_the_timing_benchmarks_write_a_table_json_and_a_plot(tmp_path):
+    assert main(["--preset", "smoke", "--threads", "1", "--out", str(tmp_path)]) == 0
+    for name in ("kernels", "steps"):
+        document = json.loads((tmp_path / f"{name}.json").read_text())
+        times = document["rows"][0]["microseconds"]
+        assert (document["format"], document["rows"][0]["threads"]) == (1, 1)
+        assert {"nn.Dropout", "lbd frozen"} < set(times)
+        assert all(0 < t["p20"] <= t["median"] <= t["p80"] for t in times.values())
+        assert "lbd frozen" in (tmp_path / f"{name}.md").read_text(encoding="utf-8")
+        assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("channels", [False, True])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_the_eager_baseline_computes_arm(channels, memory_format):
+    layer = EagerDropout(0.25, (3, 1, 1), channels)
+    x = torch.randn(5, 3, 4, 2).to(memory_format=memory_format).requires_grad_()
+    upstream, layer.gap, layer.antithetic = torch.randn_like(x), torch.randn(5), True
+    antithetic, layer.antithetic = layer(x), False
+    y = layer(x)
+    operands = x, layer.keep_logit, (layer.draws + 0.5) / 65536 + 0.5
+    torch.testing.assert_close(y, reference.dropout_forward(*operands))
+    torch.testing.assert_close(antithetic, reference.dropout_forward(*operands, antithetic=True))
+    torch.testing.assert_close(
+        torch.autograd.grad(y, [x, layer.keep_logit], upstream),
+        reference.dropout_backward(upstream, *operands, gap=layer.gap.view(5, 1, 1, 1)),
+    )
+
+
+def test_uci_runs_and_resumes(data, tmp_path):
+    out = tmp_path / "out"
+    command = [
+        "uci",
+        "--data",
+        str(tmp_path),
+        "--out",
+        str(out),
+        "--preset",
+        "smoke",
+        "--only",
+        "yacht",
+    ]
+    assert main(command) == 0
+    first = json.loads((out / "uci.json").read_text())["scores"]
+    assert list(first["Yacht"]) == ["learned", "p=0", "p=0.05", "p=0.1", "p=0.5"]
+    lost, *kept = sorted((out / "uci-runs").iterdir())
+    lost.unlink()
+    written = [file.stat().st_mtime_ns for file in kept]
+    assert main(command) == 0
+    assert [file.stat().st_mtime_ns for file in kept] == written
+    assert json.loads((out / "uci.json").read_text())["scores"] == first
+
+
+def test_uci_training_finds_the_noise_floor(data, tmp_path):
+    scores = train_and_score(uci_data.load(tmp_path, "yacht", 2), Recipe(), None)
+    assert all(0.6 < rmse < 1.6 for rmse in scores["rmse"])
+    assert all(abs(rate - 0.1) > 0.005 for rate in scores["rate_1"])
+
+
+def test_scores_of_a_known_mixture():
+    means, y = torch.tensor([[-10.0] * 3, [10.0] * 3]), torch.tensor([10.0, 11.6, 11.7])
+    scores = {name: value.item() for name, value in score(means, torch.ones(()), y).items()}
+    assert scores["coverage"] == pytest.approx(2 / 3)  # The interval ends at 10 + 1.645.
+    assert scores["rmse"] == pytest.approx(math.sqrt((100 + 11.6**2 + 11.7**2) / 3))
+    expected = math.log(0.5 / math.sqrt(2 * math.pi)) - (1.6**2 + 1.7**2) / 6
+    assert scores["log_likelihood"] == pytest.approx(expected)
+
+
+def test_the_loader_reads_windows_files(data, tmp_path):
+    expected = uci_data.load(tmp_path, "yacht", 2)
+    for file in data.iterdir():
+        text = file.read_text().replace(" ", "\t").replace("\n", "\r\n")
+        file.write_bytes((text + "\r\n").encode("utf-8-sig"))
+    np.testing.assert_equal(uci_data.load(tmp_path / "uci", "yacht", 2), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("data.txt", None, "Cannot read .*data.txt"),
+        ("data.txt", lambda text: "", "empty"),
+        ("data.txt", lambda text: "a b c\n" + text, "not a table of numbers"),
+        ("data.txt", lambda text: text[:-40], "not a table of numbers"),
+        ("data.txt", lambda text: text.split("\n", 1)[1], "do not match the 199 rows"),
+        ("index_test_1.txt", lambda text: text.split("\n", 1)[1], "do not match the 200 rows"),
+        ("index_target.txt", lambda text: "0", "do not match the 3 columns"),
+    ],
+)
+def test_the_loader_names_what_is_wrong(data, tmp_path, name, damage, message):
+    file = data / name
+    file.write_text(damage(file.read_text())) if damage else file.unlink()
+    with pytest.raises(BenchError, match=f"{message}.*github.com/yaringal"):
+        uci_data.load(tmp_path, "yacht", 2)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["uci"], "needs --data"),
+        (["kernels", "--only", "nonesuch"], "matches nothing"),
+        (["steps", "--device", "abacus"], "Try --device cpu"),
+    ],
+)
+def test_bad_arguments(command, message, capsys):
+    assert main(command) == 2
+    assert message in capsys.readouterr().err
