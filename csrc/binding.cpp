@@ -70,9 +70,8 @@ struct Call {
     bool out_of_memory = false;
     PyThreadState* thread = layout.numel > 16384 ? PyEval_SaveThread() : nullptr;
     try {
-      const Rates rates(keep_logit, layout.features);
-      body(Executor{*kInstructionSets[instruction_set], parallel_for},
-           Noise{*key, rates.keep.data(), rates.scale.data()});
+      const std::vector<float> keep = keep_probs(keep_logit, layout.features);
+      body(Executor{*kInstructionSets[instruction_set], parallel_for}, Noise{*key, keep.data()});
     } catch (const std::bad_alloc&) {
       out_of_memory = true;
     }

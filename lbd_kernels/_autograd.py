@@ -30,7 +30,9 @@ def _save(ctx: Any, x: Tensor, keep_logit: Tensor | float, call: Call) -> None:
         ctx.save_for_backward(call.key, keep_logit)
 
 
-def _gradients(ctx: Any, grad_y: Tensor | None, gap: Tensor | None) -> tuple[Tensor | None, ...]:
+def _gradients(
+    ctx: Any, grad_y: Tensor | None, gap: Tensor | None = None
+) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     layout, backend, fixed_logit = ctx.plan
     key, keep_logit = saved[0], saved[1] if fixed_logit is None else fixed_logit
@@ -61,9 +63,7 @@ class _Dropout(Function):
         _save(ctx, x, keep_logit, call)
         return _ops.dropout_forward(call.backend, x, keep_logit, call.key, call.layout, (False,))[0]
 
-    @staticmethod
-    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grad_y, None)
+    backward = staticmethod(_gradients)  # type: ignore[assignment]
 
 
 class _DropoutWithToken(Function):

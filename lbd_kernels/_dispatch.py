@@ -54,9 +54,7 @@ def _obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None
     if device.type != runs_on and not (
         name == "triton" and device.type == "cpu" and interpreting()
     ):
-        return (
-            f"The {name} backend runs {runs_on} tensors, not {device.type}. Move the model there."
-        )
+        return f"The {name} backend runs {runs_on} tensors, not {device.type}. Use such a device."
     if dtype not in KERNEL_DTYPES:
         return f"The {name} kernels take float32, bfloat16 or float16, not {dtype}. Cast the input."
     try:

@@ -68,6 +68,11 @@ def make_plan(
     along no other.
     """
     rank = len(shape)
+    if rank and isinstance(shape[0], Tensor):
+        raise RuntimeError(
+            "torch.jit.trace cannot record lbd's dropout in training mode. "
+            "Call model.eval() first, or use torch.export."
+        )
     logit_shape = (1,) * (rank - len(logit_shape)) + tuple(logit_shape)
     order = _memory_order(shape, strides)
     if channels:  # Examples go outermost, and channels next or innermost.

@@ -17,7 +17,7 @@ _PLAIN = (Tensor, torch.nn.Parameter, float)
 
 def is_traced(x: Tensor, keep_logit: Tensor | float) -> bool:
     return (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or type(x) not in _PLAIN
         or type(keep_logit) not in _PLAIN
         or x.is_meta

@@ -274,7 +274,14 @@ def test_batch_norm_after_a_mask_warns_once(x, tracked):
     model = small_model(nn.Tanh(), nn.BatchNorm1d(8, track_running_stats=tracked).train(tracked))
     with pytest.warns(UserWarning, match="BatchNorm1d '3'.*Return the mean loss") as caught:
         [lbd.arm_loss(model, lambda: losses(model, x)) for _ in range(3)]
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_batch_norm_that_starts_training_later_is_reported(x):
+    model = nn.Sequential(nn.BatchNorm1d(5), *small_model(nn.BatchNorm1d(8).eval()))
+    lbd.arm_loss(model, lambda: losses(model, x))
+    with pytest.warns(UserWarning, match="BatchNorm1d '3'"):
+        lbd.arm_loss(model.train(), lambda: losses(model, x))
 
 
 def test_batch_norm_that_does_no_harm_is_not_reported(x):

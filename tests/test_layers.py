@@ -226,6 +226,9 @@ def test_bad_inputs_change_nothing(drop, x, error, message):
     torch.testing.assert_close((torch.get_rng_state(), drop._widest), before)
 
 
-def test_torch_func_is_refused_clearly():
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_torch_func_and_jit_tracing_are_refused_clearly():
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
+        torch.jit.trace(lbd.LearnableDropout(), torch.ones(3))
     with pytest.raises(RuntimeError, match=r"torch\.func"):
         torch.func.grad(lambda x: lbd.LearnableDropout()(x).sum())(torch.ones(3))

@@ -77,3 +77,17 @@ def test_the_registered_ops_are_well_formed():
     backward = x.contiguous(), x, logit, key, layout, torch.randn(3), True
     for op, arguments in ((_ops._forward_op, forward), (_ops._backward_op, backward)):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_compiling_a_whole_arm_objective_keeps_its_gradient(model, by_hand):
+    x = torch.randn(5, 2, 3, 6)
+
+    def objective():
+        if not by_hand:
+            return lbd.arm_loss(model, lambda: model(x).sin().sum(1))
+        *branches, token = lbd.functional.dropout_pair(model(x), model[3].keep_logit)
+        return lbd.functional.pair_loss(*(y.sin().sum(1) for y in branches), [token])
+
+    compiled = torch.compile(objective, backend="aot_eager")
+    torch.testing.assert_close(step(model, compiled), step(model, objective))

@@ -23,6 +23,7 @@ class Recipe:
     """The paper gives the width and the epochs. The rest is one choice for every set and method."""
 
     hidden: int = 50
+    activation: str = "ReLU"
     epochs: int = 65
     batch: int = 32
     lr: float = 0.01
@@ -50,6 +51,7 @@ class Regressors(nn.Module):
         width = recipe.hidden
         self.first, self.second = Linears(splits, inputs, width), Linears(splits, width, width)
         self.output = Linears(splits, width, 1)
+        self.activation = getattr(nn, recipe.activation)()
         self.drop1, self.drop2 = (
             lbd.LearnableDropout(recipe.start, num_features=splits * width, prior=0.5)
             if fixed_rate is None
@@ -68,10 +70,10 @@ class Regressors(nn.Module):
 
     def stem(self, x: Tensor) -> Tensor:
         """The work before the first dropout, which ARM need not repeat."""
-        return self.first(x).relu()
+        return self.activation(self.first(x))
 
     def head(self, h: Tensor) -> Tensor:
-        h = self.second(self._drop(self.drop1, h)).relu()
+        h = self.activation(self.second(self._drop(self.drop1, h)))
         return self.output(self._drop(self.drop2, h)).squeeze(-1)
 
     def nll(self, h: Tensor, y: Tensor) -> Tensor:

@@ -14,16 +14,17 @@ LBD_INLINE T uniform(T bits) {
   return bits * 0x1p-16f + 0x1p-17f;
 }
 
-// m = [u < keep] / keep, given scale = 1 / keep. The comparison lets a NaN scale through.
+// m = [u < keep] / keep. Compared this way round, a NaN rate shows.
+// The divider is otherwise idle, so dividing is cheaper than reading a table of scales.
 template <class T>
-LBD_INLINE T mask(T u, T keep, T scale) {
-  return u >= keep ? T{} : scale;
+LBD_INLINE T mask(T u, T keep) {
+  return u >= keep ? T{} : 1.0f / keep;
 }
 
 // [u > 1 - keep] / keep.
 template <class T>
-LBD_INLINE T antithetic_mask(T u, T keep, T scale) {
-  return mask(1.0f - u, keep, scale);
+LBD_INLINE T antithetic_mask(T u, T keep) {
+  return mask(1.0f - u, keep);
 }
 
 // g is grad_y * x, summed over the elements that share the entry. The first term is

@@ -53,55 +53,52 @@ class Spread {
 };
 
 // Sums onto an axis, from consecutive chunks that start at `begin`. For each chunk, add its terms
-// to the floats at terms(), then call done(). finish() gives `width` sums: the j-th belongs to the
-// index j places after that of `begin`.
+// to the floats at terms(), then call done(). After finish(), sums[j] for j < width belongs to the
+// index j places after that of `begin`. `sums` needs room for width + kChunk floats.
 class Tally {
  public:
-  Tally(int64_t count, int64_t stride, int64_t begin, int64_t width)
-      : count_(count),
-        stride_(count == 1 ? 1 : stride),
-        left_(stride_ - begin % stride_),
-        width_(width),
-        sums_(width + kChunk + kOvershoot) {}
+  Tally(int64_t count, int64_t stride, int64_t begin, float* sums, int64_t width)
+      : sums_(sums), count_(count), stride_(stride), left_(stride - begin % stride), width_(width) {
+    std::fill_n(sums, width + (direct() ? kChunk : 0), 0.0f);
+    if (!direct()) std::fill_n(waiting_, kChunk + kOvershoot, 0.0f);
+  }
 
-  // With stride 1 the terms go straight onto the sums, and spill past their end where the axis
-  // wraps round. Otherwise they wait in that spare chunk to be summed run by run.
-  float* terms() { return sums_.data() + (stride_ == 1 ? index_ : width_); }
+  float* terms() { return direct() ? sums_ + index_ : waiting_; }
 
   void done(int n) {
-    if (stride_ == 1) {
+    if (count_ == 1) return;  // The terms pile up until finish().
+    if (direct()) {
       index_ = (index_ + n) % count_;
       return;
     }
-    float* waiting = terms();
     for (int i = 0; i < n;) {
       const int length = int(std::min<int64_t>(left_, n - i));
-      sums_[index_] += sum(waiting + i, length);
+      sums_[index_] += sum(waiting_ + i, length);
       i += length;
       if ((left_ -= length) == 0) {
         left_ = stride_;
         if (++index_ == count_) index_ = 0;
       }
     }
-    std::memset(waiting, 0, n * sizeof(float));
+    fill(waiting_, n, 0.0f);
   }
 
-  const float* finish() {
-    float* sums = sums_.data();
-    if (count_ == 1) {
-      sums[0] = sum(sums, kChunk);
-    } else if (stride_ == 1 && width_ == count_) {
-      for (int64_t done = 0; done < kChunk; done += count_) {
-        const float* spill = sums + count_ + done;
-        const int64_t length = std::min(count_, kChunk - done);
-        for (int64_t j = 0; j < length; ++j) sums[j] += spill[j];
-      }
+  void finish() {
+    if (count_ == 1) sums_[0] = sum(waiting_, kChunk);
+    if (!direct() || width_ < count_) return;
+    for (int64_t folded = 0; folded < kChunk; folded += count_) {
+      const float* spill = sums_ + count_ + folded;
+      const int64_t length = std::min(count_, kChunk - folded);
+      for (int64_t j = 0; j < length; ++j) sums_[j] += spill[j];
     }
-    return sums;
   }
 
  private:
+  // Then terms go straight onto the sums, and spill past their end where the axis wraps round.
+  bool direct() const { return stride_ == 1 && count_ > 1; }
+
+  alignas(64) float waiting_[kChunk + kOvershoot];
+  float* sums_;
   int64_t count_, stride_, left_, width_;
   int64_t index_ = 0;
-  std::vector<float> sums_;
 };

@@ -16,8 +16,7 @@ class ChannelMasks {
     first_feature_ = first % layout_.features;
     draw(noise_.key, first - skipped_, skipped_ + layout_.channels, bits_.data());
     for (int64_t c = 0; c < layout_.channels; ++c) {
-      const float scale = noise_.scale[feature(c)];
-      m_[c] = antithetic ? antithetic_mask(u(c), keep(c), scale) : mask(u(c), keep(c), scale);
+      m_[c] = antithetic ? antithetic_mask(u(c), keep(c)) : mask(u(c), keep(c));
     }
     return m_.data();
   }
@@ -81,13 +80,14 @@ inline void channel_backward(const Backward& job, int64_t begin, int64_t end,
   const Layout& layout = job.layout;
   Stream grad_y(job.grad_y, job.dtype), x(job.x, job.dtype), grad_x(job.grad_x, job.dtype);
   ChannelMasks masks(layout, job.noise);
+  std::vector<float> g(layout.channels + kChunk);
   std::fill_n(partial.sums, partial.width, 0.0f);
 
   for (int64_t example = begin / layout.example_stride; begin < end; ++example) {
     const int64_t stop = std::min(end, (example + 1) * layout.example_stride);
     const float* m = masks.draw_example(example, false);
     Spread spread_m(m, layout.channels, layout.inner);
-    Tally tally(layout.channels, layout.inner, begin, layout.channels);
+    Tally tally(layout.channels, layout.inner, begin, g.data(), layout.channels);
     for (int64_t p = begin; p < stop; p += kChunk) {
       const int n = chunk_length(p, stop);
       multiply_and_tally(n, spread_m.at(p, n), grad_y.read(p, n), x.read(p, n),
@@ -96,7 +96,7 @@ inline void channel_backward(const Backward& job, int64_t begin, int64_t end,
       tally.done(n);
     }
 
-    const float* g = tally.finish();
+    tally.finish();
     const float gap = job.gap && begin % layout.example_stride == 0 ? job.gap[example] : 0.0f;
     int64_t c = begin / layout.inner % layout.channels;
     for (int64_t j = 0; j < layout.channels; ++j) {

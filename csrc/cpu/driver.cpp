@@ -65,9 +65,10 @@ void advise_huge_pages([[maybe_unused]] void* output, [[maybe_unused]] const Lay
 
 }  // namespace
 
-Rates::Rates(const float* keep_logit, int64_t features) : keep(features), scale(features) {
+std::vector<float> keep_probs(const float* keep_logit, int64_t features) {
+  std::vector<float> keep(features);
   for (int64_t i = 0; i < features; ++i) keep[i] = keep_prob(keep_logit[i]);
-  for (int64_t i = 0; i < features; ++i) scale[i] = 1.0f / keep[i];
+  return keep;
 }
 
 void forward(const Executor& executor, const Forward& job) {
@@ -88,10 +89,15 @@ void backward(const Executor& executor, const Backward& job, float* grad_logit) 
     partials.push_back(features_of(job.layout, blocks.begin(block), blocks.end(block)));
     widest = std::max(widest, partials.back().width);
   }
-  const std::unique_ptr<float[]> sums(new float[blocks.count * widest]);
+  // Each block's sums start on a cache line of their own.
+  struct alignas(64) Line {
+    float sums[16];
+  };
+  const int64_t lines = (widest + kChunk + 15) / 16;
+  const std::unique_ptr<Line[]> scratch(new Line[blocks.count * lines]);
 
   for_each_block(executor, blocks, [&](int64_t block) {
-    partials[block].sums = sums.get() + block * widest;
+    partials[block].sums = reinterpret_cast<float*>(&scratch[block * lines]);
     executor.kernels.backward(job, blocks.begin(block), blocks.end(block), partials[block]);
   });
 

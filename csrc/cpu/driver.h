@@ -17,11 +17,8 @@ struct Executor {
   ParallelFor parallel_for;
 };
 
-// The tables that Noise points into.
-struct Rates {
-  Rates(const float* keep_logit, int64_t features);
-  std::vector<float> keep, scale;
-};
+// The table that Noise points to.
+std::vector<float> keep_probs(const float* keep_logit, int64_t features);
 
 // Both need numel > 0, and throw std::bad_alloc if scratch memory runs out.
 void forward(const Executor& executor, const Forward& job);

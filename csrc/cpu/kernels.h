@@ -14,8 +14,7 @@ constexpr int kPieces = 8;
 
 struct Noise {
   uint64_t key;
-  const float* keep;   // [features]
-  const float* scale;  // [features], 1 / keep
+  const float* keep;  // [features]
 };
 
 struct Forward {
@@ -42,7 +41,7 @@ struct Backward {
 struct Partial {
   int64_t first;
   int64_t width;
-  float* sums;  // [width], written by the sweep
+  float* sums;  // [width], written by the sweep, and then kChunk floats of scratch
 };
 
 // begin is a multiple of kChunk.

@@ -16,6 +16,8 @@ from lbd_kernels._triton import channels, elements, formulas
 # access in a 16-bit dtype. These sizes come from that count, not from timings.
 _TILE = 1024
 _FEWEST_PROGRAMS = 512
+# Named because Triton's default is changing. No mask or output depends on it.
+_OPTIONS = {"enable_fp_fusion": True}
 
 
 def _cdiv(a: int, b: int) -> int:
@@ -94,7 +96,9 @@ def _rates(keep_logit: Tensor | float) -> dict[str, Any]:
     if features == 1:
         return {"rates": keep_logit, "RATES": formulas.ONE_LOGIT.value}
     keep = keep_logit.new_empty(features)
-    formulas.keep_prob_kernel[(_cdiv(features, 128),)](keep_logit, keep, features, BLOCK=128)
+    formulas.keep_prob_kernel[(_cdiv(features, 128),)](
+        keep_logit, keep, features, BLOCK=128, **_OPTIONS
+    )
     return {"rates": keep, "RATES": formulas.TABLE.value}
 
 
@@ -113,7 +117,9 @@ class TritonBackend:
         else:
             kernel, (programs, tiling) = elements.element_forward_kernel, _element_tiling(layout)
         with torch.cuda.device_of(x):  # Triton launches on the current device.
-            kernel[(programs,)](x, y, antithetic, key=key, **_rates(keep_logit), **tiling)
+            kernel[(programs,)](
+                x, y, antithetic, key=key, **_rates(keep_logit), **tiling, **_OPTIONS
+            )
 
     def dropout_backward(
         self,
@@ -142,6 +148,6 @@ class TritonBackend:
         partial = grad_logit.new_empty(size)
         with torch.cuda.device_of(x):
             kernel[(programs,)](
-                grad_y, x, gap, grad_x, partial, **_rates(keep_logit), **tiling, **extra
+                grad_y, x, gap, grad_x, partial, **_rates(keep_logit), **tiling, **extra, **_OPTIONS
             )
         torch.sum(partial.view(-1, layout.features, inner), dim=(0, 2), out=grad_logit.view(-1))

@@ -1,6 +1,5 @@
 """The ARM objective: two passes of a closure under antithetic masks."""
 
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -63,11 +62,8 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
         antithetic_losses = _losses_of(first, closure())
         antithetic_losses = antithetic_losses.clone()  # A CUDA graph reuses its output's memory.
 
-    at_risk = antithetic_losses.numel() > 1 and model not in _batch_norm.warned
-    with (
-        Pass(antithetic=False) as second,
-        _batch_norm.watch(modules if at_risk else (), second) as batch_norms,
-    ):
+    watched = modules if antithetic_losses.numel() > 1 else ()
+    with Pass(antithetic=False) as second, _batch_norm.watch(model, watched, first, second):
         result = closure()
     _check_same_calls(model, first.sites, second.sites)
     losses = _losses_of(second, result)
@@ -75,14 +71,6 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
         raise ValueError(
             f"The closure returned shape {tuple(antithetic_losses.shape)} in its first pass and "
             f"{tuple(losses.shape)} in its second. Make it compute the same thing each time."
-        )
-    if batch_norms:
-        _batch_norm.warned.add(model)
-        warnings.warn(
-            f"{name_in(model, batch_norms[0])} takes batch statistics after a learnable dropout, "
-            "so per-example losses bias the rates' gradient. Return the mean loss from the "
-            "closure, which is unbiased but noisier, or put the dropout after the last BatchNorm.",
-            stacklevel=2,
         )
     tokens = [site.token for site in second.sites if site.token is not None]
     return attach_gap(losses, antithetic_losses, tokens)

@@ -1,5 +1,6 @@
 """Noticing when batch statistics let one example's mask change another's loss."""
 
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,9 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lbd._layers import name_in
 from lbd._passes import Pass
 
-warned: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_warned: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+# For each model, the BatchNorms and the dropout calls of the last step that was found harmless.
+_cleared: "weakref.WeakKeyDictionary[nn.Module, list[int]]" = weakref.WeakKeyDictionary()
 
 
 def _descends_from_a_mask(x: Tensor, current: Pass, seen: set[Any]) -> bool:
@@ -28,25 +32,41 @@ def _descends_from_a_mask(x: Tensor, current: Pass, seen: set[Any]) -> bool:
 
 
 @contextmanager
-def watch(modules: Sequence[nn.Module], current: Pass) -> Iterator[list[nn.Module]]:
-    """Yield a list that gains the first BatchNorm to take statistics of a masked input."""
+def watch(
+    model: nn.Module, modules: Sequence[nn.Module], first: Pass, second: Pass
+) -> Iterator[None]:
+    """Around the second pass: warn, once for a model, if a BatchNorm mixes masked examples."""
+    batch_norms = [
+        m for m in modules if isinstance(m, _BatchNorm) and (m.training or m.running_mean is None)
+    ]
+    arrangement = [*map(id, batch_norms), *(id(site.layer) for site in first.sites)]
+    if not batch_norms or model in _warned or _cleared.get(model) == arrangement:
+        yield
+        return
+
     found: list[nn.Module] = []
     seen: set[Any] = set()
 
     def hook(module: nn.Module, args: tuple[Any, ...]) -> None:
         # A compiled graph cannot be walked, so there the order of the calls has to do.
-        if (args and current.sites and not found) and (
-            torch.compiler.is_compiling() or _descends_from_a_mask(args[0], current, seen)
+        if (args and second.sites and not found) and (
+            torch.compiler.is_compiling() or _descends_from_a_mask(args[0], second, seen)
         ):
             found.append(module)
 
-    handles = [
-        module.register_forward_pre_hook(hook)
-        for module in modules
-        if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
-    ]
+    handles = [module.register_forward_pre_hook(hook) for module in batch_norms]
     try:
-        yield found
+        yield
     finally:
         for handle in handles:
             handle.remove()
+    if not found:
+        _cleared[model] = arrangement
+        return
+    _warned.add(model)
+    warnings.warn(
+        f"{name_in(model, found[0])} takes batch statistics after a learnable dropout, so "
+        "per-example losses bias the rates' gradient. Return the mean loss from the closure, "
+        "which is unbiased but noisier, or put the dropout after the last BatchNorm.",
+        stacklevel=4,  # Past contextlib and arm_loss.
+    )

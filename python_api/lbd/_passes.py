@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lbd._uncompiled import uncompiled
 from lbd_kernels import _autograd
 from lbd_kernels._call import Call, prepare
 
@@ -52,6 +53,7 @@ def _rng_position(key: Tensor) -> int:
     return int(key)
 
 
+@uncompiled
 def _dropout_in_pass(
     layer: nn.Module | None,
     x: Tensor,
@@ -79,10 +81,6 @@ def _dropout_in_pass(
     return y
 
 
-# torch.compiler.disable would import the compiler, a second or so, along with this package.
-_uncompiled_dropout_in_pass = torch._disable_dynamo(_dropout_in_pass)
-
-
 def dropout(
     layer: nn.Module | None,
     x: Tensor,
@@ -93,5 +91,4 @@ def dropout(
     """Mask ``x``. A float ``keep_logit`` is a frozen rate, which the passes treat as any noise."""
     if isinstance(keep_logit, float) or state.current is None:
         return _autograd.dropout(x, prepare(x, keep_logit, logit_shape, channels))
-    run = _uncompiled_dropout_in_pass if torch.compiler.is_compiling() else _dropout_in_pass
-    return run(layer, x, keep_logit, logit_shape, channels)
+    return _dropout_in_pass(layer, x, keep_logit, logit_shape, channels)

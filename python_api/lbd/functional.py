@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lbd import _passes
 from lbd._losses import check_losses
+from lbd._uncompiled import uncompiled
 from lbd_kernels import _autograd, _call
 
 __all__ = ["dropout", "dropout_pair", "pair_loss"]
@@ -66,6 +67,7 @@ def dropout(
     return _passes.dropout(None, input, keep_logit.resolve_neg(), shape, channels)
 
 
+@uncompiled
 def dropout_pair(
     input: Tensor,
     keep_logit: Tensor,
@@ -115,6 +117,7 @@ def dropout_pair(
     return output, _autograd.antithetic_dropout(antithetic_input, call), token
 
 
+@uncompiled
 def pair_loss(losses: Tensor, antithetic_losses: Tensor, tokens: Sequence[Tensor]) -> Tensor:
     """Return ``losses.mean()``, whose backward gives the tokens' logits the ARM gradient.
 
