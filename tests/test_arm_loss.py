@@ -249,7 +249,7 @@ def test_noise_that_cannot_be_replayed(x):
     with pytest.raises(RuntimeError, match="RReLU"):
         lbd.arm_loss(model, lambda: losses(model, x))
     model = small_model(nn.LazyLinear(8))
-    with pytest.raises(RuntimeError, match="lazy LazyLinear '2'. Run one batch"):
+    with pytest.raises(RuntimeError, match=r"lazy LazyLinear '2'\. Run one batch"):
         lbd.arm_loss(model, lambda: losses(model, x))
 
 

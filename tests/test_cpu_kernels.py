@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from parity import assert_masked_alike, next_key, nonzero
 
 import lbd
 from lbd_kernels import _autograd, _call, _dispatch, reference
+from parity import assert_masked_alike, next_key, nonzero
 
 
 @pytest.mark.parametrize(

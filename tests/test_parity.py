@@ -4,10 +4,10 @@ import random
 
 import pytest
 import torch
-from parity import assert_masked_alike, assert_parity, next_key, nonzero
 
 import lbd
 from lbd_kernels import reference
+from parity import assert_masked_alike, assert_parity, next_key, nonzero
 
 LAST = (0, 2, 3, 1)
 

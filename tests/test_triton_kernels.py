@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from parity import assert_masked_alike, assert_parity, nonzero
 
 from lbd_kernels import _layout, reference
+from parity import assert_masked_alike, assert_parity, nonzero
 
 launcher = pytest.importorskip("lbd_kernels._backends.triton", exc_type=ImportError)
 on_triton = pytest.mark.parametrize("device", ["triton"], indirect=True)

@@ -23,10 +23,10 @@ class Recipe:
     """The paper gives the width and the epochs. The rest is one choice for every set and method."""
 
     hidden: int = 50
-    activation: str = "ReLU"
     epochs: int = 65
     batch: int = 32
     lr: float = 0.01
+    long_run: int = 20_000  # Past this many steps, lr falls with their square root.
     rate_lr: float = 0.03  # Also that of the log noise variance.
     start: float = 0.1
     test_masks: int = 100
@@ -51,7 +51,6 @@ class Regressors(nn.Module):
         width = recipe.hidden
         self.first, self.second = Linears(splits, inputs, width), Linears(splits, width, width)
         self.output = Linears(splits, width, 1)
-        self.activation = getattr(nn, recipe.activation)()
         self.drop1, self.drop2 = (
             lbd.LearnableDropout(recipe.start, num_features=splits * width, prior=0.5)
             if fixed_rate is None
@@ -70,10 +69,10 @@ class Regressors(nn.Module):
 
     def stem(self, x: Tensor) -> Tensor:
         """The work before the first dropout, which ARM need not repeat."""
-        return self.activation(self.first(x))
+        return self.first(x).relu()
 
     def head(self, h: Tensor) -> Tensor:
-        h = self.activation(self.second(self._drop(self.drop1, h)))
+        h = self.second(self._drop(self.drop1, h)).relu()
         return self.output(self._drop(self.drop2, h)).squeeze(-1)
 
     def nll(self, h: Tensor, y: Tensor) -> Tensor:
@@ -93,8 +92,9 @@ def _fit(model: Regressors, x: Tensor, y: Tensor, recipe: Recipe, learn: bool) -
     weights, rates = lbd.param_groups(model, rate_lr=recipe.rate_lr)
     weights["params"] = [p for p in weights["params"] if p is not model.log_variance]
     rates["params"].append(model.log_variance)
-    optimizer = torch.optim.Adam([weights, rates], lr=recipe.lr, fused=True)
     steps = recipe.epochs * math.ceil(size / recipe.batch)
+    lr = recipe.lr * min(1, recipe.long_run / steps) ** 0.5
+    optimizer = torch.optim.Adam([weights, rates], lr=lr, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
     for _ in range(recipe.epochs):
