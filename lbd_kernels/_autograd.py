@@ -105,14 +105,17 @@ class _AttachGap(Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gap: Tensor, *tokens: Tensor) -> Tensor:
         ctx.save_for_backward(gap)
-        ctx.lengths = [token.shape[0] for token in tokens]
+        ctx.tokens = [(token.shape, token.device) for token in tokens]
         return loss.clone()  # Not a view, so that the caller may write `loss += ...`.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gap = ctx.saved_tensors[0] * grad
         # A mask that the whole batch shares answers for every example's gap.
-        gaps = [gap if gap.shape == (n,) else gap.sum().expand(n) for n in ctx.lengths]
+        gaps = [
+            (gap if gap.shape == shape else gap.sum().expand(shape)).to(device)
+            for shape, device in ctx.tokens
+        ]
         return grad, None, *gaps
 
 

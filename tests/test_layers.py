@@ -226,7 +226,7 @@ def test_bad_inputs_change_nothing(drop, x, error, message):
     torch.testing.assert_close((torch.get_rng_state(), drop._widest), before)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore:.*is deprecated", "ignore::torch.jit.TracerWarning")
 def test_torch_func_and_jit_tracing_are_refused_clearly():
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
         torch.jit.trace(lbd.LearnableDropout(), torch.ones(3))

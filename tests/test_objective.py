@@ -21,6 +21,7 @@ def test_kl_sums_over_features_and_counts_a_shared_rate_for_each():
     for channels in (7, 4):
         model(torch.ones(2, channels, 5, 3))
     kl = lbd.kl_divergence(model)
+    model(torch.ones(2, 9, 5, 3))  # Must not disturb the backward below.
     expected = (
         bernoulli_kl(each.keep_logit, 0.1).sum() + 7 * bernoulli_kl(shared.keep_logit, 0.5)[0]
     )

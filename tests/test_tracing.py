@@ -91,3 +91,15 @@ def test_compiling_a_whole_arm_objective_keeps_its_gradient(model, by_hand):
 
     compiled = torch.compile(objective, backend="aot_eager")
     torch.testing.assert_close(step(model, compiled), step(model, objective))
+
+
+def test_a_tensor_subclass(model):
+    class Tagged(torch.Tensor):
+        pass
+
+    x = torch.randn(5, 2, 3, 6)
+    actual, expected = (
+        step(model, lambda x=x: lbd.arm_loss(model, lambda: model(x).sin().sum(1)))[1]
+        for x in (x.as_subclass(Tagged), x)
+    )
+    assert all(map(torch.equal, actual, expected))

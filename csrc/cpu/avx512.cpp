@@ -67,13 +67,14 @@ LBD_TARGET_END
 
 const lbd::cpu::Kernels* lbd::cpu::avx512_kernels() {
   static const Kernels kernels{"avx512", avx512::forward, avx512::backward};
+  if (!avx2_kernels()) return nullptr;
 #ifndef LBD_EMULATE_AVX512
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
     return nullptr;
   }
 #endif
-  return avx2_kernels() ? &kernels : nullptr;
+  return &kernels;
 }
 #else
 const lbd::cpu::Kernels* lbd::cpu::avx512_kernels() { return nullptr; }

@@ -77,7 +77,7 @@ def _rate_term(model: nn.Module, layer: BernoulliDropout) -> Tensor:
             "how many there are. Call kl_divergence after a forward pass in training mode. "
             "If the model never calls this layer, set its p to 0."
         )
-    return kl * layer.feature_count
+    return kl * layer.feature_count.float()  # A copy: a wider input may yet change the count.
 
 
 def _squared_norms(consumer: nn.Module | Tensor) -> Tensor:
