@@ -21,7 +21,7 @@ from tqdm import tqdm
 from bench.report import BenchError
 
 Contenders = dict[str, Callable[[], object]]
-ROUNDS = {"smoke": 1, "reduced": 6, "paper": 25}
+ROUNDS = {"smoke": 1, "reduced": 4, "paper": 12}
 _SAMPLE_SECONDS = 0.002  # A quicker call is repeated within a sample.
 
 
