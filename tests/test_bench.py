@@ -45,10 +45,10 @@ def test_the_timing_benchmarks_write_a_table_json_and_a_plot(tmp_path):
 
 
 @pytest.mark.parametrize("channels", [False, True])
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_the_eager_baseline_computes_arm(channels, memory_format):
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (1, 0, 2, 3)], ids=str)
+def test_the_eager_baseline_computes_arm(channels, order):
     layer = EagerDropout(0.25, (3, 1, 1), channels)
-    x = torch.randn(5, 3, 4, 2).to(memory_format=memory_format).requires_grad_()
+    x = torch.empty_permuted((5, 3, 4, 2), order).normal_().requires_grad_()
     upstream, layer.gap, layer.antithetic = torch.randn_like(x), torch.randn(5), True
     antithetic, layer.antithetic = layer(x), False
     y = layer(x)

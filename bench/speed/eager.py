@@ -36,9 +36,9 @@ class _Arm(torch.autograd.Function):
         x, mask, draws, keep = ctx.saved_tensors
         grad_x = grad_y * mask
         gap = ctx.layer.gap
-        order = draws.dim_order()
-        in_memory = draws.permute(order)
-        weighted = (gap @ in_memory.flatten(1) + gap.sum() / 2).view(1, *in_memory.shape[1:])
+        order = [0, *(d for d in draws.dim_order() if d)]  # Merges without a copy, if any does.
+        by_example = draws.permute(order)
+        weighted = (gap @ by_example.flatten(1) + gap.sum() / 2).view(1, *by_example.shape[1:])
         weighted = weighted.permute([order.index(d) for d in range(len(order))])
         through_mask = weighted.sum_to_size(keep.shape) / 65536
         return grad_x, through_mask - (1 - keep) * (grad_x * x).sum_to_size(keep.shape), None
