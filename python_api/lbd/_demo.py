@@ -120,7 +120,7 @@ def run(device: torch.device) -> None:
     print(f"Learned drop rates, all from {START}")
     for i, layer in enumerate(layers[1:], 1):
         print(f"  hidden layer {i}: {layer.drop_prob.item():.3f}")
-    print("  input pixels (the blank margins matter least):")
+    print("  input pixels (the middle holds the digit; the blank margins only drift):")
     for row in layers[0].drop_prob.view(8, 8).tolist():
         print("   ", *(f"{rate:.2f}" for rate in row))
     _compare_speed(images[train[:BATCH]], digits[train[:BATCH]], device)
