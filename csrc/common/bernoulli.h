@@ -15,7 +15,7 @@ LBD_INLINE T uniform(T bits) {
 }
 
 // m = [u < keep] / keep. Compared this way round, a NaN rate shows.
-// The divider is otherwise idle, so dividing is cheaper than reading a table of scales.
+// Beside Philox the divider is idle, so dividing costs about what a table of scales would.
 template <class T>
 LBD_INLINE T mask(T u, T keep) {
   return u >= keep ? T{} : 1.0f / keep;
