@@ -8,9 +8,10 @@ from setuptools import Extension, setup
 if sys.platform == "win32":
     FLAGS = ["/std:c++17", "/O2"]
 else:
-    # Without -fno-trapping-math GCC will not vectorise a loop that selects between floats.
-    # Unlike -ffast-math it changes no result, and NaN still propagates.
-    FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-trapping-math", "-fvisibility=hidden"]
+    FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden"]
+    # Without these GCC will not vectorise a loop that selects between floats, or takes a root.
+    # Unlike -ffast-math they change no result, and NaN still propagates.
+    FLAGS += ["-fno-trapping-math", "-fno-math-errno"]
 
 setup(
     ext_modules=[

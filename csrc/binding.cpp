@@ -1,7 +1,7 @@
 // lbd_kernels._C: the CPU kernels behind CPython's limited API.
 //
 // Nothing here includes or links torch, so one binary serves every torch and Python version.
-// Tensors arrive as addresses, which cannot be checked: lbd_kernels._ops vouches for them.
+// Tensors arrive as addresses, which cannot be checked: the ops of lbd_kernels vouch for them.
 #include <Python.h>
 
 #include <new>
@@ -29,6 +29,8 @@ class Arguments {
     return Py_None;
   }
   int64_t integer() { return PyLong_AsLongLong(object()); }
+  float real() { return float(PyFloat_AsDouble(object())); }
+  Dtype dtype() { return Dtype(integer()); }
   template <class T>
   T* address() {
     return static_cast<T*>(PyLong_AsVoidPtr(object()));
@@ -44,34 +46,26 @@ class Arguments {
   PyObject* const* end_;
 };
 
-// The arguments that lead every call, in their order.
-struct Call {
+// The arguments that lead every call.
+class Call {
+ public:
   explicit Call(Arguments& arguments)
-      : instruction_set(arguments.integer()),
-        parallel_for(reinterpret_cast<ParallelFor>(arguments.address<void>())),
-        layout(arguments.layout()),
-        dtype(Dtype(arguments.integer())),
-        key(arguments.address<uint64_t>()),
-        logits(arguments.object()) {}
+      : instruction_set_(arguments.integer()),
+        parallel_for_(reinterpret_cast<ParallelFor>(arguments.address<void>())) {}
 
-  // Calls body(executor, noise), without the GIL unless the tensor is small.
+  // Calls body(executor), without the GIL unless the tensor is small.
   template <class Body>
-  PyObject* run(Body body) const {
-    // A frozen rate comes as a float, in place of the logits' address.
-    const bool frozen = PyFloat_Check(logits);
-    const float fixed_logit = frozen ? float(PyFloat_AsDouble(logits)) : 0.0f;
-    const float* keep_logit = frozen ? &fixed_logit : static_cast<float*>(PyLong_AsVoidPtr(logits));
+  PyObject* run(int64_t numel, Body body) const {
     if (PyErr_Occurred()) return nullptr;
-    if (instruction_set < 0 || instruction_set >= kInstructionSetCount ||
-        !kInstructionSets[instruction_set]) {
+    if (instruction_set_ < 0 || instruction_set_ >= kInstructionSetCount ||
+        !kInstructionSets[instruction_set_]) {
       PyErr_SetString(PyExc_ValueError, "this processor lacks the instruction set asked for");
       return nullptr;
     }
     bool out_of_memory = false;
-    PyThreadState* thread = layout.numel > 16384 ? PyEval_SaveThread() : nullptr;
+    PyThreadState* thread = numel > 16384 ? PyEval_SaveThread() : nullptr;
     try {
-      const std::vector<float> keep = keep_probs(keep_logit, layout.features);
-      body(Executor{*kInstructionSets[instruction_set], parallel_for}, Noise{*key, keep.data()});
+      body(Executor{kInstructionSets[instruction_set_]->sweeps, parallel_for_});
     } catch (const std::bad_alloc&) {
       out_of_memory = true;
     }
@@ -79,8 +73,34 @@ struct Call {
     return out_of_memory ? PyErr_NoMemory() : Py_NewRef(Py_None);
   }
 
-  int64_t instruction_set;
-  ParallelFor parallel_for;
+ private:
+  int64_t instruction_set_;
+  ParallelFor parallel_for_;
+};
+
+// The arguments that lead a dropout call, in their order.
+struct DropoutCall {
+  explicit DropoutCall(Arguments& arguments)
+      : call(arguments),
+        layout(arguments.layout()),
+        dtype(arguments.dtype()),
+        key(arguments.address<uint64_t>()),
+        logits(arguments.object()) {}
+
+  // Calls body(executor, noise).
+  template <class Body>
+  PyObject* run(Body body) const {
+    // A frozen rate comes as a float, in place of the logits' address.
+    const bool frozen = PyFloat_Check(logits);
+    const float fixed_logit = frozen ? float(PyFloat_AsDouble(logits)) : 0.0f;
+    const float* keep_logit = frozen ? &fixed_logit : static_cast<float*>(PyLong_AsVoidPtr(logits));
+    return call.run(layout.numel, [&](const Executor& executor) {
+      const std::vector<float> keep = keep_probs(keep_logit, layout.features);
+      body(executor, Noise{*key, keep.data()});
+    });
+  }
+
+  Call call;
   Layout layout;
   Dtype dtype;
   const uint64_t* key;
@@ -89,7 +109,7 @@ struct Call {
 
 PyObject* dropout_forward(PyObject*, PyObject* const* items, Py_ssize_t count) {
   Arguments arguments(items, count);
-  const Call call(arguments);
+  const DropoutCall call(arguments);
   const void* x = arguments.address<void>();
   void* y = arguments.address<void>();
   void* antithetic = arguments.address<void>();
@@ -100,7 +120,7 @@ PyObject* dropout_forward(PyObject*, PyObject* const* items, Py_ssize_t count) {
 
 PyObject* dropout_backward(PyObject*, PyObject* const* items, Py_ssize_t count) {
   Arguments arguments(items, count);
-  const Call call(arguments);
+  const DropoutCall call(arguments);
   const void* grad_y = arguments.address<void>();
   const void* x = arguments.address<void>();
   const float* gap = arguments.address<float>();
@@ -109,6 +129,29 @@ PyObject* dropout_backward(PyObject*, PyObject* const* items, Py_ssize_t count) 
   return call.run([&](const Executor& executor, const Noise& noise) {
     backward(executor, {call.layout, call.dtype, noise, grad_y, x, gap, grad_x}, grad_logit);
   });
+}
+
+template <void (*operation)(const Executor&, const Sample&)>
+PyObject* sampling(PyObject*, PyObject* const* items, Py_ssize_t count) {
+  Arguments a(items, count);
+  const Call call(a);
+  const uint64_t* key = a.address<uint64_t>();
+  Sample job{a.integer(),       a.dtype(),         a.dtype(),        0,
+             a.address<void>(), a.address<void>(), a.address<void>()};
+  return call.run(job.numel, [&](const Executor& executor) {
+    job.key = *key;
+    operation(executor, job);
+  });
+}
+
+PyObject* variational_kl(PyObject*, PyObject* const* items, Py_ssize_t count) {
+  Arguments a(items, count);
+  const Call call(a);
+  const Kl job{a.integer(),       a.dtype(),          {a.real(), a.real(), a.real()},
+               a.address<void>(), a.address<float>(), a.address<float>(),
+               a.address<float>()};
+  float* total = a.address<float>();
+  return call.run(job.numel, [&](const Executor& executor) { *total = kl(executor, job); });
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -131,6 +174,9 @@ PyCFunction fast(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t))
 PyMethodDef methods[] = {
     {"dropout_forward", fast(dropout_forward), METH_FASTCALL, nullptr},
     {"dropout_backward", fast(dropout_backward), METH_FASTCALL, nullptr},
+    {"sample_forward", fast(sampling<sample_forward>), METH_FASTCALL, nullptr},
+    {"sample_backward", fast(sampling<sample_backward>), METH_FASTCALL, nullptr},
+    {"variational_kl", fast(variational_kl), METH_FASTCALL, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS,
      "This processor's instruction sets, fastest first, each with the number that selects it."},
     {nullptr, nullptr, 0, nullptr},

@@ -35,6 +35,25 @@ def check_input(x: Tensor) -> None:
         )
 
 
+def refuse_transforms() -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "lbd's kernels do not run under torch.func transforms. Use torch.autograd, or call "
+            "model.eval() first and leave out kl_divergence."
+        )
+
+
+def draw_key(x: Tensor, backend: Backend | None) -> Tensor:
+    """Draw the key of the noise for ``x``.
+
+    It comes from torch's generator, outside the op, so that seeding, checkpointing,
+    torch.compile and CUDA graphs treat it as they treat any other noise.
+    """
+    if backend is not None and x.is_cpu:  # The same draw, a twentieth of a small call sooner.
+        return torch.empty_like(_CPU_KEY).random_(0, _KEYS)
+    return torch.randint(_KEYS, (), device=x.device)
+
+
 def prepare(
     x: Tensor, keep_logit: Tensor | float, logit_shape: tuple[int, ...], channels: bool
 ) -> Call:
@@ -43,11 +62,7 @@ def prepare(
     The caller has run :func:`check_input`, and made sure that ``logit_shape`` broadcasts to ``x``.
     """
     device = x.device
-    if torch._C._are_functorch_transforms_active():
-        raise RuntimeError(
-            "lbd's dropout does not run under torch.func transforms in training mode. "
-            "Use torch.autograd, or call model.eval() first."
-        )
+    refuse_transforms()
     if _ops.is_traced(x, keep_logit):
         backend = None
         layout, rearrange = make_plan(x.shape, x.stride(), logit_shape, channels)
@@ -67,10 +82,4 @@ def prepare(
             expanded, order = rearrange
             keep_logit = keep_logit.reshape(logit_shape).expand(expanded).permute(order).flatten()
 
-    # Drawn from torch's generator and outside the op, so that seeding, checkpointing,
-    # torch.compile and CUDA graphs treat it as they treat any other noise.
-    if backend is not None and x.is_cpu:  # The same draw, a twentieth of a small call sooner.
-        key = torch.empty_like(_CPU_KEY).random_(0, _KEYS)
-    else:
-        key = torch.randint(_KEYS, (), device=device)
-    return Call(keep_logit, key, layout, backend)
+    return Call(keep_logit, draw_key(x, backend), layout, backend)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lbd_kernels import _layout
+from lbd_kernels import _check_variational, _layout
 from lbd_kernels._backends import Backend
 from lbd_kernels._backends.eager import ReferenceBackend
+from lbd_kernels._check_variational import VariationalCase
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -25,6 +26,7 @@ QUICK_CASES = (
     Case("one rate", (37, 211), (1,)),
     Case("a rate per feature", (48, 160), (160,)),
     Case("channel masks", (3, 21, 7, 9), (21, 1, 1), channels=True),
+    VariationalCase("sampling and the KL", 2501),
 )
 CASES = (
     *QUICK_CASES,
@@ -34,6 +36,7 @@ CASES = (
     Case("channels-last", (4, 13, 23, 17), (13, 1, 1), order=(0, 2, 3, 1)),
     Case("channel masks, one rate", (4, 9, 31, 33), (1,), channels=True),
     Case("channel masks, channels-last", (4, 40, 13, 11), (40, 1, 1), True, (0, 2, 3, 1)),
+    VariationalCase("sampling and the KL, in several blocks", 40000),
 )
 
 
@@ -89,12 +92,19 @@ def compare(backend: Backend, device: torch.device, dtype: torch.dtype, case: Ca
 
 
 def first_fault(
-    backend: Backend, device: torch.device, dtype: torch.dtype, cases: tuple[Case, ...]
+    backend: Backend,
+    device: torch.device,
+    dtype: torch.dtype,
+    cases: tuple[Case | VariationalCase, ...],
 ) -> str | None:
     """Return the first case's disagreement or error, or None if all pass."""
     for case in cases:
         try:
-            if fault := compare(backend, device, dtype, case):
+            if isinstance(case, Case):
+                fault = compare(backend, device, dtype, case)
+            else:
+                fault = _check_variational.compare(backend, device, dtype, case)
+            if fault:
                 return fault
         except torch.OutOfMemoryError:
             raise  # That is no verdict on the kernels.

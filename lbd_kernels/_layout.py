@@ -70,7 +70,7 @@ def make_plan(
     rank = len(shape)
     if rank and isinstance(shape[0], Tensor):
         raise RuntimeError(
-            "torch.jit.trace cannot record lbd's dropout in training mode. "
+            "torch.jit.trace cannot record lbd's layers in training mode. "
             "Call model.eval() first, or use torch.export."
         )
     logit_shape = (1,) * (rank - len(logit_shape)) + tuple(logit_shape)
@@ -105,6 +105,11 @@ def make_plan(
 
 
 cached_plan = functools.lru_cache(maxsize=4096)(make_plan)
+
+
+def own_layout(tensor: Tensor, traced: bool) -> Layout:
+    """Plan a sweep without logits, in the tensor's own order in memory."""
+    return (make_plan if traced else cached_plan)(tensor.shape, tensor.stride(), (), False).layout
 
 
 def empty(like: Tensor, layout: Layout) -> Tensor:

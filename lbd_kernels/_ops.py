@@ -1,4 +1,4 @@
-"""The two operations on any backend: they lay out the inputs and allocate the outputs.
+"""The two dropout operations on any backend: they lay out the inputs and allocate the outputs.
 
 Eager calls go straight to a backend, because a registered op costs more than a small kernel.
 Anything that traces or intercepts torch calls (``torch.compile``, fake and meta tensors, dispatch
@@ -15,11 +15,11 @@ from lbd_kernels._layout import Layout, conform, empty
 _PLAIN = (Tensor, torch.nn.Parameter, float)
 
 
-def is_traced(x: Tensor, keep_logit: Tensor | float) -> bool:
+def is_traced(x: Tensor, other: Tensor | float) -> bool:
     return (
         torch.compiler.is_dynamo_compiling()
         or type(x) not in _PLAIN
-        or type(keep_logit) not in _PLAIN
+        or type(other) not in _PLAIN
         or x.is_meta
         or torch._C._len_torch_dispatch_stack() > 0
     )
@@ -49,7 +49,7 @@ def dropout_forward(
     if backend is None:
         if not isinstance(keep_logit, Tensor):
             keep_logit = torch.full((1,), keep_logit, dtype=torch.float32, device=x.device)
-        return _forward_op(x, keep_logit, key, _pack(layout), list(flips))
+        return _forward_op(x, keep_logit, key, pack(layout), list(flips))
     x = conform(x, layout)
     outputs = [torch.empty_like(x)]
     if len(flips) == 2:
@@ -74,7 +74,7 @@ def dropout_backward(
 ) -> list[Tensor]:
     """Return the logits' gradient and, if ``input_gradient``, that of ``x`` after it."""
     if backend is None:
-        return _backward_op(grad_y, x, keep_logit, key, _pack(layout), gap, input_gradient)
+        return _backward_op(grad_y, x, keep_logit, key, pack(layout), gap, input_gradient)
     grad_y, keep_logit = conform(grad_y, layout), _dense_logits(keep_logit, layout)
     grad_logit = torch.empty_like(keep_logit)
     grad_x = torch.empty_like(grad_y) if input_gradient else None
@@ -96,11 +96,11 @@ def dropout_backward(
     return [grad_logit] if grad_x is None else [grad_logit, grad_x]
 
 
-def _pack(layout: Layout) -> list[int]:
+def pack(layout: Layout) -> list[int]:
     return [*layout[:6], *layout.strides]
 
 
-def _unpack(numbers: list[int]) -> Layout:
+def unpack(numbers: list[int]) -> Layout:
     return Layout._make([*numbers[:6], tuple(numbers[6:])])
 
 
@@ -109,14 +109,14 @@ def _forward_op(
     x: Tensor, keep_logit: Tensor, key: Tensor, layout: list[int], flips: list[bool]
 ) -> list[Tensor]:
     _, backend = _dispatch.select(x.device, x.dtype)
-    return dropout_forward(backend, x, keep_logit, key, _unpack(layout), tuple(flips))
+    return dropout_forward(backend, x, keep_logit, key, unpack(layout), tuple(flips))
 
 
 @_forward_op.register_fake
 def _fake_forward(
     x: Tensor, keep_logit: Tensor, key: Tensor, layout: list[int], flips: list[bool]
 ) -> list[Tensor]:
-    return [empty(x, _unpack(layout)) for _ in flips]
+    return [empty(x, unpack(layout)) for _ in flips]
 
 
 @torch.library.custom_op("lbd::dropout_backward", mutates_args=())
@@ -131,7 +131,7 @@ def _backward_op(
 ) -> list[Tensor]:
     _, backend = _dispatch.select(x.device, x.dtype)
     return dropout_backward(
-        backend, grad_y, x, keep_logit, key, _unpack(layout), gap, input_gradient
+        backend, grad_y, x, keep_logit, key, unpack(layout), gap, input_gradient
     )
 
 
@@ -146,4 +146,4 @@ def _fake_backward(
     input_gradient: bool,
 ) -> list[Tensor]:
     grad_logit = keep_logit.new_empty(keep_logit.shape)
-    return [grad_logit, empty(grad_y, _unpack(layout))] if input_gradient else [grad_logit]
+    return [grad_logit, empty(grad_y, unpack(layout))] if input_gradient else [grad_logit]

@@ -45,6 +45,14 @@ class Faulty(ReferenceBackend):
             gap = gap.roll(1)
         super().dropout_backward(grad_y, x, keep_logit, key, layout, gap, grad_x, grad_logit)
 
+    def sample_backward(self, grad_y, variance, key, grad_variance):
+        key = key + (self.fault == "variance gradient")
+        super().sample_backward(grad_y, variance, key, grad_variance)
+
+    def variational_kl(self, weight, log_sigma2, constants, *outputs):
+        constants = (0.63576, 1.87320, 1.48695) if self.fault == "KL" else constants
+        super().variational_kl(weight, log_sigma2, constants, *outputs)
+
 
 def test_use_backend_as_a_statement_and_as_a_block():
     assert lbd.backend() == "cpu"
@@ -90,7 +98,9 @@ def test_without_the_extension_the_reference_runs_and_says_so_once(monkeypatch, 
     assert "No kernel was checked" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("fault", ["mask", "input gradient", "ARM", "RuntimeError"])
+@pytest.mark.parametrize(
+    "fault", ["mask", "input gradient", "ARM", "variance gradient", "KL", "RuntimeError"]
+)
 def test_the_check_finds_a_fault_and_leaves_the_rng_alone(fault):
     state = torch.get_rng_state()
     assert _check.first_fault(Faulty(None), CPU, torch.bfloat16, _check.QUICK_CASES) is None

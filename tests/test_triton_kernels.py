@@ -83,4 +83,4 @@ def test_kernels_compile_for_a_gpu(target, tmp_path):
     )
     assert result.returncode == 0, result.stderr
     sweeps = [f"{a}_{b}_kernel" for a in ("element", "channel") for b in ("forward", "backward")]
-    assert set(result.stdout.split()) == {"keep_prob_kernel", *sweeps}
+    assert set(result.stdout.split()) == {"keep_prob_kernel", "sample_kernel", "kl_kernel", *sweeps}

@@ -49,7 +49,7 @@ struct Simd {
 LBD_TARGET_END
 
 const lbd::cpu::Kernels* lbd::cpu::avx2_kernels() {
-  static const Kernels kernels{"avx2", avx2::forward, avx2::backward};
+  static const Kernels kernels{"avx2", avx2::kSweeps};
   __builtin_cpu_init();  // This runs while the library loads.
   unsigned eax, ebx, ecx, edx;  // Older compilers cannot ask for F16C by name.
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);

@@ -66,7 +66,7 @@ struct Simd {
 LBD_TARGET_END
 
 const lbd::cpu::Kernels* lbd::cpu::avx512_kernels() {
-  static const Kernels kernels{"avx512", avx512::forward, avx512::backward};
+  static const Kernels kernels{"avx512", avx512::kSweeps};
   if (!avx2_kernels()) return nullptr;
 #ifndef LBD_EMULATE_AVX512
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory>
 #include <new>
+#include <numeric>
 
 #include "../common/keep_prob.h"
 
@@ -24,6 +25,7 @@ struct Blocks {
     size = (size + kChunk - 1) / kChunk * kChunk;
     count = (numel + size - 1) / size;
   }
+  explicit Blocks(int64_t numel) : Blocks(Layout{numel, 1, 1, 1, 1, 0}) {}
   int64_t begin(int64_t block) const { return block * size; }
   int64_t end(int64_t block) const { return std::min(numel, (block + 1) * size); }
 
@@ -50,11 +52,11 @@ Partial features_of(const Layout& layout, int64_t begin, int64_t end) {
 
 // glibc maps a buffer of 32 MB or more afresh, and faulting it in 4 kB at a time takes longer
 // than the sweep. The advice is only a hint, so its failure does not matter.
-void advise_huge_pages([[maybe_unused]] void* output, [[maybe_unused]] const Layout& layout,
+void advise_huge_pages([[maybe_unused]] void* output, [[maybe_unused]] int64_t numel,
                        [[maybe_unused]] Dtype dtype) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t bytes = layout.numel * (dtype == Dtype::kFloat32 ? 4 : 2);
+  const uintptr_t bytes = numel * (dtype == Dtype::kFloat32 ? 4 : 2);
   if (!output || bytes < 16 * kHugePage) return;
   const uintptr_t address = reinterpret_cast<uintptr_t>(output);
   const uintptr_t first = (address + kHugePage - 1) / kHugePage * kHugePage;
@@ -72,16 +74,16 @@ std::vector<float> keep_probs(const float* keep_logit, int64_t features) {
 }
 
 void forward(const Executor& executor, const Forward& job) {
-  advise_huge_pages(job.y, job.layout, job.dtype);
-  advise_huge_pages(job.antithetic, job.layout, job.dtype);
+  advise_huge_pages(job.y, job.layout.numel, job.dtype);
+  advise_huge_pages(job.antithetic, job.layout.numel, job.dtype);
   const Blocks blocks(job.layout);
   for_each_block(executor, blocks, [&](int64_t block) {
-    executor.kernels.forward(job, blocks.begin(block), blocks.end(block));
+    executor.sweeps.forward(job, blocks.begin(block), blocks.end(block));
   });
 }
 
 void backward(const Executor& executor, const Backward& job, float* grad_logit) {
-  advise_huge_pages(job.grad_x, job.layout, job.dtype);
+  advise_huge_pages(job.grad_x, job.layout.numel, job.dtype);
   const Blocks blocks(job.layout);
   std::vector<Partial> partials;
   int64_t widest = 0;
@@ -98,7 +100,7 @@ void backward(const Executor& executor, const Backward& job, float* grad_logit) 
 
   for_each_block(executor, blocks, [&](int64_t block) {
     partials[block].sums = reinterpret_cast<float*>(&scratch[block * lines]);
-    executor.kernels.backward(job, blocks.begin(block), blocks.end(block), partials[block]);
+    executor.sweeps.backward(job, blocks.begin(block), blocks.end(block), partials[block]);
   });
 
   const int64_t features = job.layout.features;
@@ -110,6 +112,33 @@ void backward(const Executor& executor, const Backward& job, float* grad_logit) 
       grad_logit[j - before_wrap] += partial.sums[j];
     }
   }
+}
+
+void sample_forward(const Executor& executor, const Sample& job) {
+  advise_huge_pages(job.output, job.numel, job.dtype);
+  const Blocks blocks(job.numel);
+  for_each_block(executor, blocks, [&](int64_t block) {
+    executor.sweeps.sample_forward(job, blocks.begin(block), blocks.end(block));
+  });
+}
+
+void sample_backward(const Executor& executor, const Sample& job) {
+  advise_huge_pages(job.output, job.numel, job.variance_dtype);
+  const Blocks blocks(job.numel);
+  for_each_block(executor, blocks, [&](int64_t block) {
+    executor.sweeps.sample_backward(job, blocks.begin(block), blocks.end(block));
+  });
+}
+
+float kl(const Executor& executor, const Kl& job) {
+  advise_huge_pages(job.grad_weight, job.numel, Dtype::kFloat32);
+  advise_huge_pages(job.grad_log_sigma2, job.numel, Dtype::kFloat32);
+  const Blocks blocks(job.numel);
+  std::vector<double> sums(blocks.count);
+  for_each_block(executor, blocks, [&](int64_t block) {
+    sums[block] = executor.sweeps.kl(job, blocks.begin(block), blocks.end(block));
+  });
+  return float(std::accumulate(sums.begin(), sums.end(), 0.0));
 }
 
 }  // namespace lbd::cpu

@@ -13,15 +13,18 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
                                 void (*body)(int64_t, int64_t, void*), void* context);
 
 struct Executor {
-  const Kernels& kernels;
+  const Sweeps& sweeps;
   ParallelFor parallel_for;
 };
 
 // The table that Noise points to.
 std::vector<float> keep_probs(const float* keep_logit, int64_t features);
 
-// Both need numel > 0, and throw std::bad_alloc if scratch memory runs out.
+// All need numel > 0, and throw std::bad_alloc if scratch memory runs out.
 void forward(const Executor& executor, const Forward& job);
 void backward(const Executor& executor, const Backward& job, float* grad_logit);
+void sample_forward(const Executor& executor, const Sample& job);
+void sample_backward(const Executor& executor, const Sample& job);
+float kl(const Executor& executor, const Kl& job);
 
 }  // namespace lbd::cpu

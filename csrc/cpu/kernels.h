@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "../common/layout.h"
+#include "../common/variational.h"
 
 namespace lbd::cpu {
 
@@ -44,11 +45,40 @@ struct Partial {
   float* sums;  // [width], written by the sweep, and then kChunk floats of scratch
 };
 
+// Forward, the input is the mean and the output is the sample. Backward, they are the sample's
+// gradient and the variance's.
+struct Sample {
+  int64_t numel;
+  Dtype dtype;           // of the mean and the sample
+  Dtype variance_dtype;
+  uint64_t key;
+  const void* input;
+  const void* variance;
+  void* output;
+};
+
+struct Kl {
+  int64_t numel;
+  Dtype dtype;  // of the weight
+  KlConstants constants;
+  const void* weight;
+  const float* log_sigma2;
+  float* grad_weight;  // either may be null
+  float* grad_log_sigma2;
+};
+
 // begin is a multiple of kChunk.
-struct Kernels {
-  const char* name;
+struct Sweeps {
   void (*forward)(const Forward&, int64_t begin, int64_t end);
   void (*backward)(const Backward&, int64_t begin, int64_t end, const Partial&);
+  void (*sample_forward)(const Sample&, int64_t begin, int64_t end);
+  void (*sample_backward)(const Sample&, int64_t begin, int64_t end);
+  double (*kl)(const Kl&, int64_t begin, int64_t end);
+};
+
+struct Kernels {
+  const char* name;
+  Sweeps sweeps;
 };
 
 // Each is null where this build or this processor lacks the instruction set.

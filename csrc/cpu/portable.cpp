@@ -45,6 +45,6 @@ inline void narrow_float16(const float* in, uint16_t* out, int n) {
 }  // namespace lbd::cpu::portable
 
 const lbd::cpu::Kernels* lbd::cpu::portable_kernels() {
-  static const Kernels kernels{"portable", portable::forward, portable::backward};
+  static const Kernels kernels{"portable", portable::kSweeps};
   return &kernels;
 }

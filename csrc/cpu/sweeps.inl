@@ -8,6 +8,7 @@
 #include "axes.inl"
 #include "element_sweeps.inl"
 #include "channel_sweeps.inl"
+#include "variational_sweeps.inl"
 
 inline void forward(const Forward& job, int64_t begin, int64_t end) {
   const auto sweep = job.layout.channels ? channel_forward
@@ -23,3 +24,5 @@ inline void backward(const Backward& job, int64_t begin, int64_t end, const Part
                                          : element_backward<false>;
   sweep(job, begin, end, partial);
 }
+
+constexpr Sweeps kSweeps{forward, backward, sample_sweep<false>, sample_sweep<true>, kl_sweep};

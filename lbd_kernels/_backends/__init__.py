@@ -1,10 +1,16 @@
-"""What a backend is: two stateless functions that fill outputs which the caller allocated.
+"""What a backend is: stateless functions that fill outputs which the caller allocated.
 
-:mod:`lbd_kernels._ops` guarantees their arguments. All tensors are on one device and none is
-empty. ``x``, ``grad_y`` and the outputs shaped like them share a dtype and the layout's strides.
-``keep_logit`` and ``grad_logit`` are contiguous, with ``layout.features`` elements, and so is
-``gap``, with ``layout.examples``; all three are float32 unless ``x`` is float64. ``key`` is one
-int64. A frozen rate passes its logit as a float, which is first rounded to float32.
+The ops above them guarantee their arguments. All tensors are on one device and none is empty.
+``key`` is one int64.
+
+For dropout, ``x``, ``grad_y`` and the outputs shaped like them share a dtype and the layout's
+strides. ``keep_logit`` and ``grad_logit`` are contiguous, with ``layout.features`` elements, and so
+is ``gap``, with ``layout.examples``; all three are float32 unless ``x`` is float64. A frozen rate
+passes its logit as a float, which is first rounded to float32.
+
+For sampling and the KL, the tensors of a call are dense and share a shape and strides, apart from
+the scalar ``kl``. The variance and its gradient have a dtype of their own. ``log_sigma2`` and all
+three results of the KL are float32, unless ``weight`` is float64.
 """
 
 from typing import Protocol
@@ -38,3 +44,22 @@ class Backend(Protocol):
         grad_logit: Tensor,
     ) -> None:
         """Write both gradients: by ARM if there is a ``gap``, otherwise in one pass."""
+
+    def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:
+        """Write a Gaussian sample, whose normals follow the order in memory."""
+
+    def sample_backward(
+        self, grad_y: Tensor, variance: Tensor, key: Tensor, grad_variance: Tensor
+    ) -> None:
+        """Redraw the normals, and write the variance's gradient."""
+
+    def variational_kl(
+        self,
+        weight: Tensor,
+        log_sigma2: Tensor,
+        constants: tuple[float, float, float],
+        kl: Tensor,
+        grad_weight: Tensor | None,
+        grad_log_sigma2: Tensor | None,
+    ) -> None:
+        """Write the weights' summed KL, and both of its gradients or neither."""

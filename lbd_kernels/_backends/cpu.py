@@ -87,3 +87,46 @@ class CpuBackend:
             0 if grad_x is None else grad_x.data_ptr(),
             grad_logit.data_ptr(),
         )
+
+    def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:
+        native.sample_forward(*self._sampling(mean, variance, key, y))
+
+    def sample_backward(
+        self, grad_y: Tensor, variance: Tensor, key: Tensor, grad_variance: Tensor
+    ) -> None:
+        native.sample_backward(*self._sampling(grad_y, variance, key, grad_variance))
+
+    def _sampling(self, x: Tensor, variance: Tensor, key: Tensor, out: Tensor) -> tuple[int, ...]:
+        return (
+            self._number,
+            _PARALLEL_FOR,
+            key.data_ptr(),
+            x.numel(),
+            _DTYPES[x.dtype],
+            _DTYPES[variance.dtype],
+            x.data_ptr(),
+            variance.data_ptr(),
+            out.data_ptr(),
+        )
+
+    def variational_kl(
+        self,
+        weight: Tensor,
+        log_sigma2: Tensor,
+        constants: tuple[float, float, float],
+        kl: Tensor,
+        grad_weight: Tensor | None,
+        grad_log_sigma2: Tensor | None,
+    ) -> None:
+        native.variational_kl(
+            self._number,
+            _PARALLEL_FOR,
+            weight.numel(),
+            _DTYPES[weight.dtype],
+            *constants,
+            weight.data_ptr(),
+            log_sigma2.data_ptr(),
+            0 if grad_weight is None else grad_weight.data_ptr(),
+            0 if grad_log_sigma2 is None else grad_log_sigma2.data_ptr(),
+            kl.data_ptr(),
+        )

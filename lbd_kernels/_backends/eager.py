@@ -26,6 +26,10 @@ def _noise(keep_logit: Tensor | float, key: Tensor, layout: Layout) -> tuple[Ten
     return keep_logit.reshape(-1, 1), _view(reference.uniforms(key, layout.numel), layout)
 
 
+def _normals(key: Tensor, like: Tensor) -> Tensor:
+    return reference.normals(key, like.numel()).as_strided(like.shape, like.stride())
+
+
 class ReferenceBackend:
     def dropout_forward(
         self,
@@ -64,3 +68,28 @@ class ReferenceBackend:
         if grad_x is not None:
             _view(grad_x, layout).copy_(input_gradient)
         grad_logit.copy_(logit_gradient.reshape(grad_logit.shape))
+
+    def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:
+        y.copy_(reference.sample_forward(mean.detach(), variance.detach(), _normals(key, y)))
+
+    def sample_backward(
+        self, grad_y: Tensor, variance: Tensor, key: Tensor, grad_variance: Tensor
+    ) -> None:
+        eps = _normals(key, grad_variance)
+        grad_variance.copy_(reference.sample_backward(grad_y.detach(), variance.detach(), eps))
+
+    def variational_kl(
+        self,
+        weight: Tensor,
+        log_sigma2: Tensor,
+        constants: tuple[float, float, float],
+        kl: Tensor,
+        grad_weight: Tensor | None,
+        grad_log_sigma2: Tensor | None,
+    ) -> None:
+        operands = weight.detach(), log_sigma2.detach()
+        kl.copy_(reference.kl_forward(*operands, constants=constants).sum())
+        if grad_weight is not None and grad_log_sigma2 is not None:
+            gradients = reference.kl_backward(*operands, constants=constants)
+            grad_weight.copy_(gradients[0])
+            grad_log_sigma2.copy_(gradients[1])

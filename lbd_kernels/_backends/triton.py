@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lbd_kernels import reference
 from lbd_kernels._layout import Layout
-from lbd_kernels._triton import channels, elements, formulas
+from lbd_kernels._triton import channels, elements, formulas, variational
 
 # 1,024 elements are 8 for each thread of the default four warps: one Philox call, and one 128-bit
 # access in a 16-bit dtype. These sizes come from that count, not from timings.
@@ -102,6 +102,22 @@ def _rates(keep_logit: Tensor | float) -> dict[str, Any]:
     return {"rates": keep, "RATES": formulas.TABLE.value}
 
 
+def _sample(x: Tensor, variance: Tensor, key: Tensor, out: Tensor, backward: bool) -> None:
+    numel = x.numel()
+    with torch.cuda.device_of(x):
+        variational.sample_kernel[(_cdiv(numel, _TILE),)](
+            x,
+            variance,
+            out,
+            key,
+            numel,
+            BACKWARD=backward,
+            GROUPS=_TILE // 8,
+            INDEX=_index_type(numel + _TILE),
+            **_OPTIONS,
+        )
+
+
 class TritonBackend:
     def dropout_forward(
         self,
@@ -151,3 +167,37 @@ class TritonBackend:
                 grad_y, x, gap, grad_x, partial, **_rates(keep_logit), **tiling, **extra, **_OPTIONS
             )
         torch.sum(partial.view(-1, layout.features, inner), dim=(0, 2), out=grad_logit.view(-1))
+
+    def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:
+        _sample(mean, variance, key, y, backward=False)
+
+    def sample_backward(
+        self, grad_y: Tensor, variance: Tensor, key: Tensor, grad_variance: Tensor
+    ) -> None:
+        _sample(grad_y, variance, key, grad_variance, backward=True)
+
+    def variational_kl(
+        self,
+        weight: Tensor,
+        log_sigma2: Tensor,
+        constants: tuple[float, float, float],
+        kl: Tensor,
+        grad_weight: Tensor | None,
+        grad_log_sigma2: Tensor | None,
+    ) -> None:
+        numel = weight.numel()
+        partial = kl.new_empty(_cdiv(numel, _TILE))
+        with torch.cuda.device_of(weight):
+            variational.kl_kernel[(len(partial),)](
+                weight,
+                log_sigma2,
+                grad_weight,
+                grad_log_sigma2,
+                partial,
+                numel,
+                *constants,
+                BLOCK=_TILE,
+                INDEX=_index_type(numel + _TILE),
+                **_OPTIONS,
+            )
+        torch.sum(partial, dim=0, out=kl)

@@ -10,13 +10,17 @@ TABLE = tl.constexpr(2)  # `rates` points to a keep probability per feature.
 
 
 @triton.jit
+def unit_interval(shifted: tl.tensor) -> tl.tensor:
+    """The uniform of bits 7 to 22. As the mantissa of a float in [1, 2) they need no conversion."""
+    return ((shifted & 0x7FFF80) | 0x3F800000).to(tl.float32, bitcast=True) - (1.0 - 0.5 / 65536.0)
+
+
+@triton.jit
 def uniform(key: tl.tensor, counter: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """The uniform at position 8 * counter + lane. The two broadcast against each other."""
     w0, w1, w2, w3 = tl.randint4x(key, counter)
     word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
-    # The 16 bits become the top of the mantissa of a float in [1, 2), which spares a conversion.
-    mantissa = tl.where(lane % 2 == 0, word << 7, word >> 9) & 0x7FFF80
-    return (mantissa | 0x3F800000).to(tl.float32, bitcast=True) - (1.0 - 0.5 / 65536.0)
+    return unit_interval(tl.where(lane % 2 == 0, word << 7, word >> 9))
 
 
 @triton.jit

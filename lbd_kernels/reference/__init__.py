@@ -1,6 +1,23 @@
 """The executable specification: pure PyTorch that every kernel is held against."""
 
 from lbd_kernels.reference.bernoulli import dropout_backward, dropout_forward, keep_prob
-from lbd_kernels.reference.philox import philox4x32, uniforms
+from lbd_kernels.reference.philox import normals, philox4x32, uniforms
+from lbd_kernels.reference.variational import (
+    kl_backward,
+    kl_forward,
+    sample_backward,
+    sample_forward,
+)
 
-__all__ = ["dropout_backward", "dropout_forward", "keep_prob", "philox4x32", "uniforms"]
+__all__ = [
+    "dropout_backward",
+    "dropout_forward",
+    "keep_prob",
+    "kl_backward",
+    "kl_forward",
+    "normals",
+    "philox4x32",
+    "sample_backward",
+    "sample_forward",
+    "uniforms",
+]

@@ -1,4 +1,6 @@
-"""Philox4x32-10 (Salmon et al. 2011), and the uniforms that masks take from it."""
+"""Philox4x32-10 (Salmon et al. 2011), and the uniforms and normals that layers take from it."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -53,3 +55,16 @@ def uniforms(key: Tensor, count: int, *, start: int = 0) -> Tensor:
     )
     bits = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten()
     return (bits[start % 8 : start % 8 + count].float() + 0.5) / LEVELS
+
+
+def normals(key: Tensor, count: int, *, start: int = 0) -> Tensor:
+    """Return the float32 standard normals at positions ``start`` to ``start + count - 1``.
+
+    Positions ``2i`` and ``2i + 1`` are the Box-Muller transform of the :func:`uniforms` there:
+    the first gives the radius and the second the angle. No value is larger than 4.86.
+    """
+    odd = start % 2
+    u, v = uniforms(key, (odd + count + 1) // 2 * 2, start=start - odd).view(-1, 2).unbind(1)
+    radius, angle = torch.sqrt(-2 * torch.log(u)), math.tau * (v - 0.5)
+    pairs = -torch.stack([radius * torch.cos(angle), radius * torch.sin(angle)], dim=1)
+    return pairs.flatten()[odd : odd + count]
