@@ -16,7 +16,7 @@ from lbd_kernels._layout import Layout, conform, empty, own_layout
 from lbd_kernels._ops import is_traced, pack, unpack
 
 
-def _sweep(
+def sweep(
     backend: Backend | None,
     x: Tensor,
     variance: Tensor,
@@ -39,7 +39,7 @@ def _sample_op(
     x: Tensor, variance: Tensor, key: Tensor, layout: list[int], backward: bool
 ) -> Tensor:
     _, backend = _dispatch.select(x.device, x.dtype)
-    return _sweep(backend, x, variance, key, unpack(layout), backward)
+    return sweep(backend, x, variance, key, unpack(layout), backward)
 
 
 @_sample_op.register_fake
@@ -47,6 +47,19 @@ def _fake_sample(
     x: Tensor, variance: Tensor, key: Tensor, layout: list[int], backward: bool
 ) -> Tensor:
     return empty(variance if backward else x, unpack(layout))
+
+
+def variance_gradient(
+    grad_y: Tensor, variance: Tensor, key: Tensor, layout: Layout, backend: Backend | None
+) -> Tensor:
+    """Return the variance's gradient. Under ``create_graph`` it can be differentiated."""
+    if backend is not None and is_traced(grad_y, variance):
+        backend = None
+    if not torch.is_grad_enabled():
+        return sweep(backend, grad_y, variance, key, layout, True)
+    zeros = grad_y.new_zeros(grad_y.shape, dtype=variance.dtype)
+    eps = sweep(backend, zeros, zeros + 1, key, layout, False)
+    return reference.sample_backward(grad_y, variance, eps)
 
 
 class _Sample(Function):
@@ -61,7 +74,7 @@ class _Sample(Function):
     ) -> Tensor:
         ctx.plan = layout, backend
         ctx.save_for_backward(variance, key)
-        return _sweep(backend, mean, variance, key, layout, False)
+        return sweep(backend, mean, variance, key, layout, False)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
@@ -69,15 +82,7 @@ class _Sample(Function):
             return grad_y, None, None, None, None
         variance, key = ctx.saved_tensors
         layout, backend = ctx.plan
-        if backend is not None and is_traced(grad_y, variance):
-            backend = None
-        if torch.is_grad_enabled():  # create_graph
-            zeros = grad_y.new_zeros(grad_y.shape, dtype=variance.dtype)
-            eps = _sweep(backend, zeros, zeros + 1, key, layout, False)
-            grad_variance = reference.sample_backward(grad_y, variance, eps)
-        else:
-            grad_variance = _sweep(backend, grad_y, variance, key, layout, True)
-        return grad_y, grad_variance, None, None, None
+        return grad_y, variance_gradient(grad_y, variance, key, layout, backend), None, None, None
 
 
 _apply = super(Function, _Sample).apply  # type: ignore[misc]  # See lbd_kernels._autograd.
@@ -86,6 +91,11 @@ _apply = super(Function, _Sample).apply  # type: ignore[misc]  # See lbd_kernels
 def sample(mean: Tensor, variance: Tensor, key: Tensor | None = None) -> Tensor:
     """Return ``mean + eps * sqrt(variance)``. Without a key, torch's generator gives one."""
     refuse_transforms()
+    if mean.layout != torch.strided or mean.is_nested:
+        raise TypeError(
+            "A variational layer in training mode needs a dense input, but got a sparse or nested "
+            "one. Make it dense, or pad it."
+        )
     if (
         mean.shape != variance.shape
         or mean.device != variance.device

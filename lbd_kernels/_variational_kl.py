@@ -19,6 +19,7 @@ from lbd_kernels._layout import conform, empty, own_layout
 from lbd_kernels._ops import is_traced
 
 Constants = tuple[float, float, float]
+_graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 
 
 def _sweep(
@@ -62,20 +63,23 @@ class _Kl(Function):
         ctx: Any, weight: Tensor, log_sigma2: Tensor, constants: Constants, backend: Backend | None
     ) -> Tensor:
         kl, *gradients = _sweep(backend, weight, log_sigma2, constants, True)
-        ctx.constants = constants
+        ctx.constants, ctx.traced = constants, backend is None
         ctx.save_for_backward(weight, log_sigma2, *gradients)
         return kl
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, log_sigma2, by_weight, by_log_sigma2 = ctx.saved_tensors
+        scale: Any = Tensor.mul
         if torch.is_grad_enabled():  # create_graph
             by_weight, by_log_sigma2 = reference.kl_backward(
                 weight, log_sigma2, constants=ctx.constants
             )
+        elif not ctx.traced and not is_traced(grad, weight) and not _graph_is_kept():
+            scale = Tensor.mul_  # Nothing else holds these two, or will read them again.
         return (
-            (by_weight * grad).to(weight.dtype) if ctx.needs_input_grad[0] else None,
-            by_log_sigma2 * grad if ctx.needs_input_grad[1] else None,
+            scale(by_weight, grad).to(weight.dtype) if ctx.needs_input_grad[0] else None,
+            scale(by_log_sigma2, grad) if ctx.needs_input_grad[1] else None,
             None,
             None,
         )

@@ -153,6 +153,14 @@ def test_the_kl_at_extremes(device):
         assert all(g.isnan().tolist() == [False, True] for g in torch.autograd.grad(kl, operands))
 
 
+def test_the_kl_up_to_the_edges_of_the_short_way(cpu_device):
+    for log_sigma2 in (-79.0, -10.0, 79.0):
+        log_alpha = torch.linspace(-31.8, 70, 5000)
+        weight = torch.exp((log_sigma2 - log_alpha) / 2)
+        assert_kl_parity(weight, torch.full_like(weight, log_sigma2))
+        assert_kl_parity(weight[2000:], torch.full_like(weight[2000:], log_sigma2))
+
+
 def test_many_blocks_agree_on_any_number_of_threads(cpu_device):
     a, b = nonzero((100_003,)).requires_grad_(), nonzero((100_003,)).abs().requires_grad_()
     assert_sampling_parity(a, b)

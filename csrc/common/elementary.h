@@ -38,16 +38,19 @@ LBD_INLINE float log1p_unit(float x) {
                         -0.107681662f, 0.0440895967f, -0.0085391989f);
 }
 
+// exp(x) for |x| <= 80.
+LBD_INLINE float exp_near(float x) {
+  const float shifted = x * 1.44269504f + 0x1.8p23f;  // Its low bits hold the nearest integer.
+  const float n = shifted - 0x1.8p23f;
+  const float f = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // log 2, in two parts
+  const float scale = bit_cast<float>((bit_cast<uint32_t>(shifted) << 23) + 0x3F800000u);
+  return scale * polynomial(f, 1.00000012f, 0.999999702f, 0.499988943f, 0.166675746f, 0.0419153832f,
+                            0.0082976548f);
+}
+
 // exp(-x) for x >= 0, and 0 beyond 80: many processors are slow on subnormal numbers.
 LBD_INLINE float exp_minus(float x) {
-  const float near = x > 80.0f ? 80.0f : x;
-  const float shifted = 0x1.8p23f - near * 1.44269504f;  // Its low bits hold the nearest integer.
-  const float n = shifted - 0x1.8p23f;
-  const float f = (-near - n * 0.693359375f) + n * 2.12194440e-4f;  // log 2, in two parts
-  const float scale = bit_cast<float>((bit_cast<uint32_t>(shifted) << 23) + 0x3F800000u);
-  return (x > 80.0f ? 0.0f : scale) *
-         polynomial(f, 1.00000012f, 0.999999702f, 0.499988943f, 0.166675746f, 0.0419153832f,
-                    0.0082976548f);
+  return exp_near(x > 80.0f ? -80.0f : -x) * (x > 80.0f ? 0.0f : 1.0f);
 }
 
 // sin(pi t) and cos(pi t) for |t| <= 1/2. The cosine's error is absolute.

@@ -65,4 +65,28 @@ LBD_INLINE float kl_weight_gradient(float weight, float slope) {
   return 2.0f * slope / (fabsf(weight) < kSmallestNormal ? 1.0f : weight);
 }
 
+// A shorter way, for the paper's k3 of 3/2. With q = |weight| / sigma, exp(t) is q^2 and
+// exp(k3 t - k2) is c q^3, where c = exp(-k2). That needs one exponential and one logarithm.
+LBD_INLINE bool has_short_way(float q, float log_sigma2) {
+  return (q < 0x1p23f) & (fabsf(log_sigma2) < 80.0f);
+}
+
+struct ShortKlTerm {
+  float r;          // q^2
+  float log_rest;   // log(1 + r) less the log of that sum as rounded
+  float sigmoid;    // The first term of the KL.
+  float slope;      // dKL / dt
+  float curvature;  // dKL / dweight, over weight / sigma^2
+};
+
+LBD_INLINE ShortKlTerm short_kl_term(float q, float k1, float c) {
+  q = q < 0x1p-38f ? 0.0f : q;  // Its cube must not be subnormal.
+  const float r = q * q, odds = c * q * r;
+  const float both = 1.0f / ((1.0f + r) * (1.0f + odds));
+  const float over_r = both * (1.0f + odds), over_odds = both * (1.0f + r);
+  const float curvature = over_r + (3.0f * k1 * c * q * over_odds) * over_odds;
+  return {r, (r - ((1.0f + r) - 1.0f)) * over_r, k1 * odds * over_odds, 0.5f * r * curvature,
+          curvature};
+}
+
 }  // namespace lbd
