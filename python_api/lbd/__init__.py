@@ -11,16 +11,33 @@ from lbd._layers import (
     LearnableDropout3d,
 )
 from lbd._optim import param_groups
+from lbd._pruning.prune import prune, sparsity
+from lbd._pruning.storage import load_pruned, save_pruned
+from lbd._variational import VariationalConv1d, VariationalConv2d, VariationalLinear
 
 __all__ = [
     "LearnableDropout",
     "LearnableDropout1d",
     "LearnableDropout2d",
     "LearnableDropout3d",
+    "VariationalConv1d",
+    "VariationalConv2d",
+    "VariationalLinear",
     "arm_loss",
     "backend",
     "functional",
     "kl_divergence",
+    "load_pruned",
     "param_groups",
+    "prune",
+    "save_pruned",
+    "sparsity",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # Not in __all__, so that `from lbd import *` does not need scikit-learn.
+    if name == "sklearn":
+        return __import__("lbd.sklearn").sklearn
+    raise AttributeError(f"module 'lbd' has no attribute {name!r}")

@@ -10,23 +10,36 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from lbd._layers import BernoulliDropout, name_in
+from lbd._variational import VariationalLayer, variational_layers
+from lbd_kernels._variational_kl import Constants, variational_kl
+from lbd_kernels.reference.variational import KL_CONSTANTS
 
 
 def kl_divergence(
-    model: nn.Module, *, weights: Mapping[Any, nn.Module | Tensor] | None = None
+    model: nn.Module,
+    *,
+    weights: Mapping[Any, nn.Module | Tensor] | None = None,
+    approximation: str = "2016",
 ) -> Tensor:
     """Return the KL divergence from the priors, in nats, summed over the model's lbd layers.
 
     Each feature of a learnable dropout adds ``KL(Bernoulli(k) || Bernoulli(prior))``, where ``k``
     is its keep probability. A shared rate counts once for each feature of the widest input that
-    it has masked. Frozen layers, and those that are off, add nothing. Divide the result by the
-    size of the training set, and add it to the mean loss.
+    it has masked. Frozen layers, and those that are off, add nothing.
+
+    Each weight of a variational layer adds its divergence from the log-uniform prior. With
+    ``group_sparsity``, an output's weights share a zero-mean Gaussian prior of the variance that
+    fits them best.
+
+    Divide the result by the size of the training set, and add it to the mean loss.
 
     Args:
         model: A module with at least one lbd layer.
         weights: Adds the paper's weight term, ``||W_j||^2 / (2 k_j)`` over the weights ``W_j``
             that read feature ``j``. It maps a dropout to what consumes its output: a linear or
             convolution layer, or a weight tensor shaped ``(outputs, features, ...)``.
+        approximation: The log-uniform prior's KL has no closed form. ``"2016"`` is the VD-ARD
+            paper's approximation, and ``"2017"`` its authors' refinement.
 
     Example:
         >>> import lbd
@@ -43,15 +56,20 @@ def kl_divergence(
             f"weights must say which layer reads each dropout's output, but got {weights!r}. "
             "Write weights={dropout: the_layer_after_it}."
         )
+    if approximation not in KL_CONSTANTS:
+        raise ValueError(f'Unknown approximation {approximation!r}. Pass "2016" or "2017".')
+    variational = variational_layers(model)
     layers = [module for module in model.modules() if isinstance(module, BernoulliDropout)]
-    if not layers:
+    if not layers and not variational:
         raise ValueError(
             f"kl_divergence found no lbd layer in this {type(model).__name__}. "
-            "Replace its nn.Dropout layers with lbd.LearnableDropout."
+            "Replace its nn.Dropout layers with lbd.LearnableDropout, or its nn.Linear layers "
+            "with lbd.VariationalLinear."
         )
     terms = [
         _rate_term(model, layer) for layer in layers if layer.p and layer.keep_logit is not None
     ]
+    terms += [_variational_term(layer, KL_CONSTANTS[approximation]) for layer in variational]
     for layer, consumer in (weights or {}).items():
         if layer not in layers:
             raise ValueError(
@@ -62,6 +80,17 @@ def kl_divergence(
     if not terms:
         return torch.zeros((), device=next((p.device for p in model.parameters()), None))
     return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
+
+
+def _variational_term(layer: VariationalLayer, constants: Constants) -> Tensor:
+    if not layer.group_sparsity:
+        return variational_kl(layer.weight, layer.log_sigma2, constants)
+    # From a prior of variance mean(weight^2 + sigma^2), a group's n weights diverge by
+    # n / 2 * (log(1 + 1 / alpha) + log mean sigma^2 - mean log sigma^2).
+    signal, log_noise = layer._signal_and_log_noise()
+    n = math.prod(layer.log_sigma2.shape[1:])
+    unevenness = (log_noise - math.log(max(n, 1)) - layer.log_sigma2).sum() / 2
+    return n * variational_kl(signal, log_noise, (0.0, *constants[1:])) + unevenness
 
 
 def _rate_term(model: nn.Module, layer: BernoulliDropout) -> Tensor:

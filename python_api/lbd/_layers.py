@@ -20,7 +20,7 @@ def _keep_logit(p: float) -> float:
     return math.log((1 - p) / p)
 
 
-def _check_number(name: str, value: Any) -> float:
+def check_number(name: str, value: Any) -> float:
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if not isinstance(value, numbers.Real):
@@ -56,7 +56,7 @@ class BernoulliDropout(nn.Module):
         device: torch.device | str | None = None,
     ) -> None:
         nn.Module.__init__(self)  # Not the stock layer's, which would assign p too early.
-        p = _check_number("p", p)
+        p = check_number("p", p)
         if num_features is not None and (
             not isinstance(num_features, numbers.Integral) or num_features < 1
         ):
@@ -76,7 +76,7 @@ class BernoulliDropout(nn.Module):
             self.p = p
             return
 
-        self._prior = p if prior is None else _check_number("prior", prior)
+        self._prior = p if prior is None else check_number("prior", prior)
         for name, rate in (("A learnable p", p), ("prior", self._prior)):
             if not 0 < rate < 1:
                 raise ValueError(
@@ -105,7 +105,7 @@ class BernoulliDropout(nn.Module):
 
     @p.setter
     def p(self, p: float) -> None:
-        p = _check_number("p", p)
+        p = check_number("p", p)
         if self.keep_logit is None:
             if not 0 <= p <= 1:
                 raise ValueError(f"p is the chance of dropping: it must be in [0, 1], not {p}.")

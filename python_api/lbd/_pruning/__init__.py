@@ -1,0 +1,1 @@
+"""From a trained variational model to a small one of stock layers."""

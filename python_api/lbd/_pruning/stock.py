@@ -1,0 +1,79 @@
+"""A copy of a model in which every lbd layer has become its stock counterpart."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from lbd._layers import BernoulliDropout, name_in
+from lbd._variational import VariationalLayer, in_format_of
+
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_HOOKS = (
+    "_forward_hooks",
+    "_forward_hooks_always_called",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+
+
+def _parameter(source: Tensor, value: Tensor) -> nn.Parameter:
+    return nn.Parameter(in_format_of(source, value.detach().clone()), source.requires_grad)
+
+
+def _thresholded(layer: VariationalLayer, threshold: float | None) -> nn.Module:
+    stock: nn.Module
+    if isinstance(layer, nn.Linear):  # On the meta device, building draws no random numbers.
+        stock = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    else:
+        names = "in_channels out_channels kernel_size stride padding dilation groups padding_mode"
+        options = {name: getattr(layer, name) for name in names.split()}
+        kind = nn.Conv1d if isinstance(layer, nn.Conv1d) else nn.Conv2d
+        stock = kind(**options, bias=False, device="meta")
+    weight, bias = layer.weight, layer.bias
+    stock.weight = _parameter(weight, weight.masked_fill(layer._pruned(threshold), 0))
+    if bias is not None:
+        stock.bias = _parameter(bias, bias)
+    return stock
+
+
+def _check_replaceable(model: nn.Module, layer: nn.Module) -> None:
+    if "forward" in vars(layer) or not type(layer).forward.__module__.startswith("lbd."):
+        raise TypeError(
+            f"{name_in(model, layer)} has a forward of its own, which no stock layer can stand in "
+            "for. Move that code to a module that holds the lbd layer."
+        )
+    if isinstance(layer, VariationalLayer) and not (
+        "weight" in layer._parameters or parametrize.is_parametrized(layer, "weight")
+    ):
+        raise TypeError(
+            f"A hook computes the weight of {name_in(model, layer)}. Remove it first, as "
+            "torch.nn.utils.remove_spectral_norm does, or use torch.nn.utils.parametrizations."
+        )
+
+
+def stock_copy(model: nn.Module, threshold: float | None = None) -> nn.Module:
+    """Return the copy, in ``eval()``, where it gives the same outputs as the model."""
+    replacements: dict[int, object] = {}
+    for layer in model.modules():
+        if not isinstance(layer, VariationalLayer | BernoulliDropout):
+            continue
+        _check_replaceable(model, layer)
+        if isinstance(layer, VariationalLayer):
+            # In training mode, reading a spectral_norm weight would update its buffers.
+            frozen = copy.deepcopy(layer).eval() if parametrize.is_parametrized(layer) else layer
+            with torch.enable_grad():  # So that a parametrised weight shows requires_grad.
+                stock = _thresholded(frozen, threshold)
+        else:
+            kind = next(kind for kind in _DROPOUTS if isinstance(layer, kind))
+            rates = layer.drop_prob
+            stock = kind(
+                layer.p if layer.keep_logit is None or rates.is_meta else float(rates.mean())
+            )
+        for name in _HOOKS:
+            getattr(stock, name).update(getattr(layer, name))
+        replacements[id(layer)] = stock
+    # As deepcopy's memo, these replace every reference to a layer, aliases included.
+    return copy.deepcopy(model, replacements).eval()

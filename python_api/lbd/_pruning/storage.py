@@ -1,0 +1,142 @@
+"""The compact saved form: a pruned model's ``state_dict``, compressed.
+
+The file is gzip around ``torch.save({"format": 1, "state_dict": ...})``. A run of zeros compresses
+to a few bytes, so its size follows the number of weights that are left.
+"""
+
+import gzip
+import io
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lbd._layers import BernoulliDropout, name_in
+from lbd._pruning import surgery
+from lbd._pruning.operations import LAYERS, NORMS
+from lbd._pruning.stock import stock_copy
+from lbd._variational import VariationalLayer
+
+_FORMAT = 1
+
+
+def _check_arguments(caller: str, model: object, path: object) -> None:
+    if not isinstance(model, nn.Module) or not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"{caller} needs a module and a path, but got {type(model).__name__} and "
+            f"{type(path).__name__}. Call it as {caller}(model, 'model.pt.gz'), and note that "
+            "prune returns a pair: small, report = lbd.prune(model)."
+        )
+
+
+def save_pruned(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a model from :func:`prune` to a file in which its zeros take almost no room.
+
+    Nothing is rounded. An existing file is replaced only once the new one is whole.
+    """
+    _check_arguments("save_pruned", model, path)
+    for module in model.modules():
+        if isinstance(module, VariationalLayer | BernoulliDropout):
+            raise ValueError(
+                f"save_pruned needs a pruned model, but this one holds {name_in(model, module)}. "
+                "Pass the model that lbd.prune returned."
+            )
+    contents = io.BytesIO()
+    torch.save({"format": _FORMAT, "state_dict": model.state_dict()}, contents)
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: its folder does not exist. Create it first.")
+    scratch = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        scratch.write_bytes(gzip.compress(contents.getbuffer(), compresslevel=6, mtime=0))
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    compressed = Path(path).read_bytes()
+    try:
+        stream = io.BytesIO(gzip.decompress(compressed))
+        contents = torch.load(stream, map_location="cpu", weights_only=True)
+        version = dict(contents)["format"]
+        state = contents["state_dict"] if version == _FORMAT else {}
+    except Exception as error:  # gzip, zip and pickle each have errors of their own.
+        raise ValueError(
+            f"{path} is damaged, or did not come from lbd.save_pruned. Copy it again, or use "
+            "torch.load for an ordinary checkpoint."
+        ) from error
+    if version != _FORMAT:
+        raise ValueError(f"{path} has format {version!r}, which is new. Upgrade lbd-kernels.")
+    return state
+
+
+def _narrow_to(model: nn.Module, state: dict[str, Any]) -> None:
+    """Make the changes of shape that pruning may have made. Loading reports any other."""
+    for prefix, module in model.named_modules():
+        if type(module) not in (*LAYERS, *NORMS, nn.PReLU):
+            continue
+        for name, own in [*module._parameters.items(), *module._buffers.items()]:
+            saved = state.get(f"{prefix}.{name}" if prefix else name)
+            if not isinstance(saved, Tensor):
+                continue
+            if own is None:
+                fits = name == "bias" and type(module) in LAYERS
+            else:
+                same_kernel = saved.dim() == own.dim() and saved.shape[2:] == own.shape[2:]
+                fits = same_kernel and all(map(int.__le__, saved.shape, own.shape))
+            if fits:
+                surgery.replace(module, name, saved)
+
+
+def _place(model: nn.Module, state: dict[str, Any], homes: dict[str, torch.device]) -> None:
+    """Move each saved tensor to its device. Those that were one parameter become one again."""
+    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    placed: dict[object, Tensor] = {}
+    for name, saved in list(state.items()):  # The list keeps each address in use.
+        if isinstance(saved, Tensor) and name in homes and saved.layout == torch.strided:
+            key = saved.data_ptr(), saved.shape, saved.stride(), saved.dtype, name in parameters
+            if key not in placed:
+                moved = saved if homes[name].type == "meta" else saved.to(homes[name])
+                placed[key] = nn.Parameter(moved, False) if name in parameters else moved
+            state[name] = placed[key]
+
+
+def load_pruned(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
+    """Return the model that :func:`save_pruned` wrote, in ``eval()``. The file runs no code.
+
+    Args:
+        model: The architecture at its full width, with variational or stock layers, trained or
+            not. It is copied, and gives the devices and whatever a ``state_dict`` lacks.
+        path: The file, which gives the widths, the values and their dtypes.
+
+    Example:
+        >>> import lbd, tempfile
+        >>> def build():
+        ...     return nn.Sequential(lbd.VariationalLinear(8, 4), nn.ReLU(), nn.Linear(4, 2))
+        >>> small, _ = lbd.prune(build())
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_pruned(small, f"{folder}/model.pt.gz")
+        ...     loaded = load_pruned(build(), f"{folder}/model.pt.gz")
+        >>> torch.equal(loaded[0].weight, small[0].weight)
+        True
+    """
+    _check_arguments("load_pruned", model, path)
+    with torch.inference_mode(False):
+        state = _read(path)
+        small = stock_copy(model)
+        homes = {n: x.device for n, x in small.state_dict().items() if isinstance(x, Tensor)}
+        homes |= {n[:-6] + "bias": d for n, d in homes.items() if n.endswith("weight")} | homes
+        _narrow_to(small, state)
+        _place(small, state, homes)
+        try:
+            small.load_state_dict(state, assign=True)
+        except RuntimeError as error:
+            raise ValueError(
+                f"{path} was not pruned from this {type(model).__name__}. Pass the architecture "
+                f"that it was, at its full width. {error}"
+            ) from error
+    return small

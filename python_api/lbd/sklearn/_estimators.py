@@ -1,0 +1,233 @@
+"""The estimators: validation, units and scikit-learn's conventions, around the two solvers."""
+
+import numbers
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from scipy.special import log_softmax
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import Tags, check_random_state, check_scalar
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from lbd._variational import check_threshold
+from lbd.sklearn import _least_squares, _logistic
+from lbd.sklearn._features import Array, Features, standardise
+from lbd.sklearn._posterior import Posterior
+
+_INPUT = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+
+
+class _VDARD(BaseEstimator):
+    threshold: float
+    max_iter: int
+    tol: float
+    random_state: Any
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coef_")
+
+    def fit(self, X: Any, y: Any) -> Any:
+        """Fit to an array, a DataFrame or a sparse matrix. If this fails, nothing changes."""
+        check_threshold(self.threshold)
+        check_scalar(self.max_iter, "max_iter", numbers.Integral, min_val=1)
+        if not check_scalar(self.tol, "tol", numbers.Real) >= 0:
+            raise ValueError(f"tol must not be negative or NaN, but got {self.tol}. Try 0.001.")
+        before = dict(vars(self))
+        try:
+            self._fit(X, y, check_random_state(self.random_state))
+        except BaseException:
+            self.__dict__ = before
+            raise
+        return self
+
+    def _fit(self, X: Any, y: Any, random_state: np.random.RandomState) -> None:
+        raise NotImplementedError
+
+    def _report(self, posterior: Posterior) -> None:
+        self.n_iter_ = posterior.iterations
+        if not posterior.converged:
+            warnings.warn(
+                f"{type(self).__name__} did not converge in max_iter={self.max_iter} iterations, "
+                "so it may keep weights that do not matter. Raise max_iter or tol.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+
+    def _validate(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return validate_data(self, X, reset=False, **_INPUT)
+
+
+def _standardise(X: Any, dtype: DTypeLike) -> tuple[Features, Array, Array]:
+    """Return the features, and the mean and scale that they had."""
+    scaler = StandardScaler(with_mean=False)
+    for start in range(0, X.shape[0], 8192):
+        rows = X[start : start + 8192].astype(np.float64)  # A copy.
+        if hasattr(rows, "sum_duplicates"):
+            rows.sum_duplicates()
+        scaler.partial_fit(rows)
+    if not np.isfinite(scaler.var_).all():
+        raise ValueError("Input contains values whose squares overflow float64. Scale them down.")
+    return standardise(X, scaler.mean_, scaler.scale_, dtype), scaler.mean_, scaler.scale_
+
+
+class VDARDClassifier(ClassifierMixin, _VDARD):
+    """Sparse logistic regression with no penalty to tune (Molchanov et al. 2016).
+
+    Each weight has its own Gaussian dropout rate, and those whose rates go to 1 are set to zero.
+    Features need no scaling, and sparse ones stay sparse.
+
+    Args:
+        threshold: Weights whose ``log_alpha`` is above this are zero.
+        max_iter: The most steps of Adam, each on up to 512 rows.
+        tol: The learning rate falls when the objective stops improving by this share of itself.
+            The fit has converged when that has happened five times.
+        random_state: Seeds the noise and the batches: an int, a ``RandomState`` or None.
+
+    Attributes:
+        coef_: ``(n_classes, n_features)``, or ``(1, n_features)`` for two classes.
+        intercept_: ``(n_classes,)`` or ``(1,)``.
+        log_alpha_: The log of each weight's variance over its square, shaped like ``coef_``.
+        classes_: The labels, sorted.
+        n_iter_: The steps taken.
+
+    Example:
+        >>> import numpy as np
+        >>> X = np.random.default_rng(0).normal(size=(200, 3))
+        >>> model = VDARDClassifier(random_state=0).fit(X, np.where(X[:, 0] > 0, "up", "down"))
+        >>> model.predict([[2.0, 0.0, 0.0]]).tolist(), (model.coef_ != 0).tolist()
+        (['up'], [[True, False, False]])
+    """
+
+    def __init__(
+        self,
+        *,
+        threshold: float = 5.0,
+        max_iter: int = 100_000,
+        tol: float = 1e-3,
+        random_state: Any = None,
+    ) -> None:
+        self.threshold = threshold
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+
+    def _fit(self, X: Any, y: Any, random_state: np.random.RandomState) -> None:
+        X, y = validate_data(self, X, y, **_INPUT)
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(
+                "This solver needs samples of at least 2 classes in the data, but the data "
+                f"contains only one class: {self.classes_.tolist()[0]!r}"
+            )
+        features, mean, scale = _standardise(X, np.float32)
+        rng = np.random.default_rng(random_state.randint(2**31 - 1, size=4))
+        fit = _logistic.fit(features, labels, len(self.classes_), rng, self.max_iter, self.tol)
+        self.log_alpha_ = np.ascontiguousarray(fit.log_alpha.T)
+        self.coef_ = np.where(self.log_alpha_ > self.threshold, 0.0, fit.weight.T / scale)
+        self.intercept_ = fit.bias - self.coef_ @ mean
+        self._report(fit)
+
+    def decision_function(self, X: Any) -> Array:
+        """Return the logits: ``(n_samples, n_classes)``, or ``(n_samples,)`` for two classes."""
+        logits = self._validate(X) @ self.coef_.T + self.intercept_
+        return logits[:, 0] if len(self.classes_) == 2 else logits
+
+    def _logits(self, X: Any) -> Array:
+        logits = self.decision_function(X)
+        return np.stack([np.zeros_like(logits), logits], axis=1) if logits.ndim == 1 else logits
+
+    def predict(self, X: Any) -> Array:
+        """Return the likeliest label of each row."""
+        likeliest = self._logits(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+    def predict_log_proba(self, X: Any) -> Array:
+        """Return the log of :meth:`predict_proba`."""
+        return log_softmax(self._logits(X), axis=1)
+
+    def predict_proba(self, X: Any) -> Array:
+        """Return each class's probability under ``coef_``, without the weights' noise."""
+        return np.exp(self.predict_log_proba(X))
+
+
+class VDARDRegressor(RegressorMixin, _VDARD):
+    """Sparse linear regression by variational dropout ARD, with learned Gaussian noise.
+
+    Neither the features nor the target need scaling, and sparse features stay sparse.
+
+    Args:
+        threshold: Weights whose ``log_alpha`` is above this are zero, and the rest are refitted.
+            The default keeps those that are larger than their own deviation. The paper's 5, which
+            it used for classifiers, also keeps about three in ten of the irrelevant features.
+        max_iter: The most iterations, each a ridge regression.
+        tol: The fit has converged when no weight moves by this share of its standard error.
+        random_state: Accepted as the classifier accepts it. This fit draws no random numbers.
+
+    Attributes:
+        coef_: ``(n_features,)``.
+        intercept_: A float.
+        log_alpha_: The log of each weight's variance over its square, shaped like ``coef_``.
+        noise_std_: The learned deviation of the target around the model.
+        n_iter_: The iterations run.
+
+    Example:
+        >>> import numpy as np
+        >>> X = np.random.default_rng(0).normal(size=(50, 3))
+        >>> VDARDRegressor().fit(X, 2 * X[:, 1] + 1).coef_
+        array([0., 2., 0.])
+    """
+
+    def __init__(
+        self,
+        *,
+        threshold: float = 0.0,
+        max_iter: int = 10_000,
+        tol: float = 1e-3,
+        random_state: Any = None,
+    ) -> None:
+        self.threshold = threshold
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+
+    def _fit(self, X: Any, y: Any, random_state: np.random.RandomState) -> None:
+        X, y = validate_data(self, X, y, y_numeric=True, **_INPUT)
+        features, mean, scale = _standardise(X, np.float64)
+        target, (centre,), (unit,) = _standardise(y.astype(np.float64)[:, None], np.float64)
+        fit, noise = _least_squares.fit(
+            features, target.times(np.ones(1)), self.threshold, self.max_iter, self.tol
+        )
+        self.log_alpha_ = fit.log_alpha[:, 0]
+        self.coef_ = np.where(
+            self.log_alpha_ > self.threshold, 0.0, fit.weight[:, 0] * unit / scale
+        )
+        self.intercept_ = float(centre - self.coef_ @ mean)
+        self.noise_std_ = float(unit * np.sqrt(noise))
+        self._feature_mean, self._rows = mean, X.shape[0]
+        self._report(fit)
+
+    def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
+        """Return the predictions and, with ``return_std``, their standard deviations.
+
+        These count the noise, the intercept and each weight, but no correlation between weights.
+        """
+        X = self._validate(X)
+        prediction = X @ self.coef_ + self.intercept_
+        if not return_std:
+            return prediction
+        centred = standardise(X, self._feature_mean, np.ones_like(self.coef_), np.float64)
+        of_weights = centred.squared().times(np.exp(self.log_alpha_) * np.square(self.coef_))
+        of_noise = self.noise_std_**2 * (1 + 1 / self._rows)
+        return prediction, np.sqrt(np.maximum(of_weights, 0) + of_noise)

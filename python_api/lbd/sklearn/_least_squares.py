@@ -1,0 +1,97 @@
+"""Linear regression, whose evidence lower bound has a closed form and needs no sampling.
+
+For ``n`` rows of standardised features ``Z`` and target ``y``, and a noise variance ``s``,
+minus the bound is
+
+    n log(s) / 2 + (|y - Z w|^2 + n sum(alpha w^2)) / (2 s) + sum(KL(alpha)).
+
+The solver minimises it over each block in turn: over ``w`` it is a ridge regression with a penalty
+of ``alpha`` on each weight.
+"""
+
+import math
+
+import numpy as np
+import torch
+from scipy import linalg
+from scipy.sparse.linalg import LinearOperator, cg
+
+from lbd.sklearn._features import Array, Features
+from lbd.sklearn._posterior import Posterior
+from lbd_kernels import reference
+
+_WIDEST_GRAM = 1500  # Beyond this many features, conjugate gradients replace Cholesky.
+_GONE = 14.0  # A feature with this log_alpha leaves at once. It has a millionth of its weight.
+_LEAST_NOISE = 1e-12  # Of the target's variance. An exact fit would have no optimum.
+
+
+class _Ridge:
+    """Solves ``(Z^T Z / n + diag(alpha)) w = Z^T y / n`` over a shrinking set of features."""
+
+    def __init__(self, features: Features, target: Array) -> None:
+        self._features = features
+        self._gram: Array | None = None
+        self.correlation = features.transpose_times(target) / len(target)
+
+    def keep(self, index: Array) -> None:
+        self.correlation = self.correlation[index]
+        if self._gram is None:
+            self._features = self._features.columns(index)
+        else:
+            self._gram = self._gram[np.ix_(index, index)]
+
+    def solve(self, alpha: Array, start: Array) -> Array:
+        z, rows, width = self._features, self._features.shape[0], len(alpha)
+        if width <= _WIDEST_GRAM:
+            if self._gram is None:
+                self._gram = z.gram() / rows
+            # Rounding can leave the Gram matrix of dependent features short of definite.
+            system = self._gram + np.diag(np.maximum(alpha, 1e-13 * width))
+            return linalg.cho_solve(linalg.cho_factor(system), self.correlation)
+        shape = width, width
+        system = LinearOperator(shape, lambda w: z.transpose_times(z.times(w)) / rows + alpha * w)
+        diagonal = LinearOperator(shape, lambda w: w / (1 + alpha))
+        # Stopping early still lowers the objective, and the next iteration goes on from there.
+        return cg(system, self.correlation, start, rtol=1e-12, maxiter=30, M=diagonal)[0]
+
+
+def _kl_slope(log_alpha: Array) -> Array:
+    """Return minus the KL's derivative by ``log_alpha``."""
+    log_sigma2 = torch.from_numpy(log_alpha)
+    return -reference.kl_backward(torch.ones_like(log_sigma2), log_sigma2)[1].numpy()
+
+
+def fit(
+    features: Features, target: Array, threshold: float, max_iter: int, tol: float
+) -> tuple[Posterior, float]:
+    """Return the posterior and the noise's variance, for a standardised target.
+
+    Each time that the weights settle, those above the threshold leave and the rest are refitted.
+    """
+    rows, width = features.shape
+    ridge, live = _Ridge(features, target), np.arange(width)
+    # With rows to spare, start from least squares: a heavy ridge would lose, for good, a signal
+    # that lies in the difference of two similar features. Without, that start would fit the noise.
+    weights, log_alphas = np.zeros(width), np.full(width, -20.0 if rows > 2 * width else 0.0)
+    power = noise = max(float(target @ target) / rows, _LEAST_NOISE)
+    iteration, converged = 0, False
+    while iteration < max_iter and not converged:
+        iteration += 1
+        log_alpha = log_alphas[live]
+        weight = ridge.solve(np.exp(log_alpha), weights[live])
+        noise = max(power - float(ridge.correlation @ weight), _LEAST_NOISE)
+        log_score = np.log(rows * np.square(weight) / noise + 1e-300)
+        for _ in range(2):  # Towards alpha * score = 2 * slope. Half steps are stable.
+            log_alpha = (log_alpha + np.log(2 * _kl_slope(log_alpha)) - log_score) / 2
+            log_alpha = np.minimum(log_alpha, 2 * _GONE)
+
+        settled = np.abs(weight - weights[live]).max() <= tol * math.sqrt(noise / rows)
+        weights[live], log_alphas[live] = weight, log_alpha
+        stays = log_alpha <= (min(threshold, _GONE) if settled else _GONE)
+        converged = not stays.any() or bool(settled and stays.all())
+        if not stays.all():
+            live = live[stays]
+            ridge.keep(np.flatnonzero(stays))
+
+    posterior = Posterior(weights[:, None], log_alphas[:, None], np.zeros(1), iteration, converged)
+    return posterior, noise
