@@ -12,7 +12,9 @@ from bench.report import BenchError
 COMMANDS = {
     "kernels": ("bench.speed.kernels", "the layer's time and saved bytes, beside nn.Dropout"),
     "steps": ("bench.speed.steps", "whole training steps, beside nn.Dropout"),
+    "variational": ("bench.speed.variational", "sampling, the KL and LeNets, beside eager PyTorch"),
     "uci": ("bench.papers.uci", "regression on eight UCI sets (Boluki et al. 2020, Table 1)"),
+    "vd-ard": ("bench.papers.vd_ard", "sparse linear models and LeNets (Molchanov et al. 2016)"),
 }
 
 
@@ -27,12 +29,12 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m bench",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         epilog="benchmarks:\n"
-        + "\n".join(f"  {name:9}{summary}" for name, (_, summary) in COMMANDS.items()),
+        + "\n".join(f"  {name:13}{summary}" for name, (_, summary) in COMMANDS.items()),
     )
     add = parser.add_argument
     add("name", nargs="?", choices=COMMANDS, help="without one, kernels and then steps")
     add("--out", type=Path, default=Path("bench-out"), help="for tables, JSON and plots")
-    add("--data", type=Path, help="uci: the folder that holds the data sets")
+    add("--data", type=Path, help="uci, vd-ard: the folder that holds the data sets")
     add(
         "--preset",
         choices=("smoke", "reduced", "paper"),
@@ -42,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", nargs="+", metavar="TEXT", help="only cases whose names contain one of these")
     add("--device", help="timings: by default the GPU if there is one, otherwise the CPU")
     add("--threads", type=_count, nargs="+", default=[1, 2], help="timings: CPU thread counts")
-    add("--jobs", type=_count, default=1, help="uci: how many runs to train at once")
+    add("--jobs", type=_count, default=1, help="uci, vd-ard: how many runs to train at once")
     return parser
 
 

@@ -1,7 +1,9 @@
 """What every benchmark leaves behind: a table, JSON and a plot, with the machine they came from."""
 
 import json
+import math
 import platform
+import statistics
 import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -65,6 +67,12 @@ def environment(device: torch.device) -> dict[str, str]:
         "python": platform.python_version(),
         "commit": _commit(),
     }
+
+
+def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
+    """Return the mean and its standard error, which is NaN for a single value."""
+    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    return statistics.fmean(values), error
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

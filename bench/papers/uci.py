@@ -1,22 +1,16 @@
 """Table 1 of the supplement to Boluki et al. 2020, beside fixed drop rates."""
 
-import hashlib
-import json
 import math
-import multiprocessing
 import statistics
 from argparse import Namespace
-from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from matplotlib.figure import Figure
-from tqdm import tqdm
 
 from bench import report
-from bench.papers import uci_data
+from bench.papers import runs, uci_data
 from bench.papers.uci_model import Recipe, train_and_score
 
 
@@ -50,37 +44,16 @@ class Run(NamedTuple):
     splits: list[uci_data.Split]
     recipe: Recipe
 
-    def file(self, out: Path) -> Path:
-        """Named for its data and recipe too, so that a change to either trains afresh."""
-        digest = hashlib.sha256(repr(self.recipe).encode())
-        for split in self.splits:
-            for array in split:
-                digest.update(array.tobytes())
-        return out / "uci-runs" / f"{self.name}-{self.method}-{digest.hexdigest()[:12]}.json"
-
-
-def _train(job: tuple[Run, Path]) -> None:
-    run, file = job
-    scores = train_and_score(run.splits, run.recipe, METHODS[run.method])
-    scratch = file.with_suffix(".part")  # An interrupted run leaves no result.
-    scratch.write_text(json.dumps(scores))
-    scratch.replace(file)
-
-
-def _train_all(jobs: list[tuple[Run, Path]], processes: int) -> Iterator[None]:
-    if jobs:
-        context = multiprocessing.get_context("spawn")
-        with context.Pool(processes, torch.set_num_threads, (1,)) as pool:
-            yield from pool.imap_unordered(_train, jobs)
-
-
-def _mean_and_error(values: list[float]) -> tuple[float, float]:
-    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
-    return statistics.fmean(values), error
+    def job(self) -> runs.Job:
+        arguments = self.splits, self.recipe, METHODS[self.method]
+        arrays = [array for split in self.splits for array in split]
+        return runs.Job(
+            f"{self.name}-{self.method}", train_and_score, arguments, self.recipe, arrays
+        )
 
 
 def _cell(values: list[float]) -> str:
-    mean, error = _mean_and_error(values)
+    mean, error = report.mean_and_error(values)
     digits = 4 if 0 < mean < 0.02 else 3
     return f"{mean:.{digits}f}" + ("" if math.isnan(error) else f" ± {error:.{digits}f}")
 
@@ -121,7 +94,7 @@ def _plot(scores: Scores) -> Figure:
     for i, name in enumerate(scores):
         axes = figure.add_subplot(rows, columns, i + 1, title=name)
         means, errors = zip(
-            *(_mean_and_error(_gain(scores, name, m)) for m in methods), strict=True
+            *(report.mean_and_error(_gain(scores, name, m)) for m in methods), strict=True
         )
         axes.bar(methods, means, yerr=errors, color=["C0", "0.7", "0.7", "0.7"])
         axes.axhline(0, color="black", linewidth=0.8)
@@ -134,22 +107,16 @@ def run(arguments: Namespace) -> None:
         raise report.BenchError(f"uci needs --data. {uci_data.SOURCE}")
     epochs, most_splits = PRESETS[arguments.preset]
     recipe = Recipe(epochs=epochs)
-    runs = []
+    plan = []
     for name in report.select(DATA_SETS, arguments.only):
         folder, count, _ = DATA_SETS[name]
         splits = uci_data.load(arguments.data, folder, min(count, most_splits))
-        runs += [Run(name, method, splits, recipe) for method in METHODS]
+        plan += [Run(name, method, splits, recipe) for method in METHODS]
 
     machine = report.environment(torch.device("cpu"))
-    report.make_folder(arguments.out / "uci-runs")
-    jobs = [(run, run.file(arguments.out)) for run in runs]
-    pending = [(run, file) for run, file in jobs if not file.exists()]
-    finished = _train_all(pending, arguments.jobs)
-    for _ in tqdm(finished, "uci", len(jobs), initial=len(jobs) - len(pending), unit="run"):
-        pass
-
+    results = runs.complete([one.job() for one in plan], arguments.out / "uci-runs", arguments.jobs)
     scores: Scores = {}
-    for one, file in jobs:
-        scores.setdefault(one.name, {})[one.method] = json.loads(file.read_text())
+    for one, result in zip(plan, results, strict=True):
+        scores.setdefault(one.name, {})[one.method] = result
     data = {"preset": arguments.preset, "recipe": asdict(recipe), "scores": scores}
     report.write(arguments.out, "uci", machine, _tables(scores), data, _plot(scores))

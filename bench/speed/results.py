@@ -1,5 +1,6 @@
 """The table, JSON and plot of a timing benchmark."""
 
+import math
 from argparse import Namespace
 from dataclasses import asdict, dataclass, field
 
@@ -14,26 +15,35 @@ STOCK = "nn.Dropout"
 
 @dataclass
 class Row:
+    """The first contender is the baseline. A row may lack some of the others."""
+
     case: str
     threads: int
     microseconds: dict[str, Time]
     saved_bytes: dict[str, int] = field(default_factory=dict)
 
     def speed_up(self, contender: str) -> float:
-        return self.microseconds[STOCK].median / self.microseconds[contender].median
+        if contender not in self.microseconds:
+            return math.nan
+        return next(iter(self.microseconds.values())).median / self.microseconds[contender].median
+
+
+def _contenders(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row.microseconds))
 
 
 def _times_table(rows: list[Row]) -> str:
-    others = [name for name in rows[0].microseconds if name != STOCK]
+    baseline, *others = _contenders(rows)
     cells = [
-        [row.case, row.microseconds[STOCK], *(f"{row.speed_up(name):.2f}" for name in others)]
+        [row.case, row.microseconds[baseline]]
+        + [f"{row.speed_up(name):.2f}" if name in row.microseconds else "" for name in others]
         for row in rows
     ]
-    return report.table(["Case", f"{STOCK}, µs (p20-p80)", *others], cells)
+    return report.table(["Case", f"{baseline}, µs (p20-p80)", *others], cells)
 
 
 def _plot(rows: list[Row], title: str) -> Figure:
-    others = [name for name in rows[0].microseconds if name != STOCK]
+    baseline, *others = _contenders(rows)
     figure = Figure(figsize=(10, 1.8 + 0.55 * len(rows)), layout="constrained")
     axes = figure.add_subplot(xscale="log", title=title)
     for i, name in enumerate(others):
@@ -44,7 +54,7 @@ def _plot(rows: list[Row], title: str) -> Figure:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [row.case for row in rows])
     axes.set_yticks([j + 0.5 for j in range(len(rows))], minor=True)
-    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"Speed-up over {STOCK} (right is faster)")
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"Speed-up over {baseline} (right is faster)")
     low, high = axes.get_xlim()
     ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50] if high > 4 * low else [i / 10 for i in range(99)]
     ticks = [tick for tick in ticks if low < tick < high]
@@ -66,7 +76,8 @@ def write(
         ]
         for threads in dict.fromkeys(row.threads for row in rows)
     }
-    sections = [f"# {title}", f"Speed-ups over {STOCK}, from median times: above 1 is faster."]
+    baseline = _contenders(rows)[0]
+    sections = [f"# {title}", f"Speed-ups over {baseline}, from median times: above 1 is faster."]
     for heading, group in groups.items():
         sections += [f"## {heading}", _times_table(group)]
     heading, first = next(iter(groups.items()))
