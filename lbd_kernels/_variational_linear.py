@@ -58,6 +58,8 @@ def fits(x: Tensor, weight: Tensor, log_sigma2: Tensor) -> bool:
     """Whether :func:`linear` applies: to plain dense tensors of one precision, run eagerly."""
     return (
         not is_traced(x, weight)
+        and type(log_sigma2) in (Tensor, torch.nn.Parameter)
+        and x.device == weight.device == log_sigma2.device
         and x.dtype == weight.dtype == log_sigma2.dtype
         and weight.shape == log_sigma2.shape
         and weight.numel() > 0

@@ -84,8 +84,9 @@ def test_digits_is_whole():
     assert (images * 16).sum() + digits.sum() == 569788
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
-def test_the_code_in_the_docs_runs(page):
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/variational.md"])
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
     assert blocks
     exec("\n".join(blocks), {})

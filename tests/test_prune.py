@@ -1,5 +1,6 @@
 import itertools
 import math
+import pickle
 import random
 
 import pytest
@@ -287,6 +288,30 @@ def test_the_copy_trains_and_stays_channels_last_even_from_inference_mode():
     assert all(part(x).stride(1) == 1 for part in (small[0], small))
     small(x).sum().backward()
     assert all(p.grad.any() for p in small.parameters())
+
+
+def test_skipping_unused_inputs(tmp_path):
+    model = nn.Sequential(kill(linear(40, 64), (), range(5, 35)), kill(linear(64, 2), (), [0]))
+    small, x = lbd.prune(model)[0], torch.randn(3, 2, 40)
+    stream = pickle.dumps(fast := lbd.skip_unused_inputs(small))
+    assert b"lbd" not in stream
+    assert (fast[0].linear.in_features, small[0].in_features, type(fast[1])) == (10, 40, nn.Linear)
+    for each in (fast, pickle.loads(stream), lbd.skip_unused_inputs(fast)):
+        torch.testing.assert_close(each(x), small(x))
+    torch.testing.assert_close(lbd.skip_unused_inputs(small[0])(x), small[0](x))
+    with pytest.raises(RuntimeError, match="size of dim"):
+        fast(torch.randn(3, 41))
+    with pytest.raises(ValueError, match="call skip_unused_inputs after loading"):
+        lbd.save_pruned(fast, tmp_path / "file")
+    with pytest.raises(ValueError, match="needs a pruned model"):
+        lbd.skip_unused_inputs(model)
+
+    reads_weight = Net(lambda m, x: m.a(x) + m.a.weight.mean(), a=small[0])
+    assert type(lbd.skip_unused_inputs(reads_weight).a) is nn.Linear
+    reads_width = Net(lambda m, x: m.a(x) / m.a.in_features, a=small[0])
+    for unsafe in (reads_width, nn.Sequential(reads_width)):
+        with pytest.raises(ValueError, match="cannot tell that it is safe"):
+            lbd.skip_unused_inputs(unsafe)
 
 
 def test_errors():

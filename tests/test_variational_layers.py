@@ -296,6 +296,14 @@ def test_a_sparse_input_gives_what_its_dense_form_gives():
     torch.testing.assert_close(*outputs)
 
 
+def test_an_eval_model_exports_with_standard_ops():
+    layer, _, x = build("conv2d", threshold=0)
+    exported = torch.export.export(layer.eval(), (x,))
+    calls = [node.target for node in exported.graph.nodes if node.op == "call_function"]
+    assert all(str(target).startswith("aten.") for target in calls)
+    assert torch.equal(exported.module()(x), layer(x))
+
+
 def test_the_registered_ops_pass_opcheck():
     x, variance = torch.randn(3, 4).half().T, torch.rand(4, 3)
     layout = [12, 1, 1, 4, 1, 0, 1, 4]

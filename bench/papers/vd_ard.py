@@ -1,5 +1,6 @@
 """The experiments of Molchanov et al. 2016, and the LeNets of their 2017 paper."""
 
+import functools
 import importlib.util
 import sys
 from argparse import Namespace
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 import lbd
 from bench import report
@@ -101,25 +103,34 @@ def _plan(arguments: Namespace, folder: Path) -> Plan:
     return plan
 
 
+def _load(job: Job) -> dict[str, nn.Module]:
+    """Return the forms of a trained net to time, each under the key for its time."""
+    _, recipe, file = job.arguments
+    if recipe.method == "dense":
+        return {"microseconds": recipe.build()}  # Its time does not depend on its values.
+    try:
+        model = lbd.load_pruned(recipe.build(), file)
+    except (OSError, ValueError) as error:
+        cure = f"Delete {job.file(file.parent)} to train it again."
+        raise report.BenchError(f"{error} {cure}") from error
+    return {"microseconds": model, "microseconds_skipping": lbd.skip_unused_inputs(model)}
+
+
 def _time_inference(jobs: dict[str, list[Job]], results: dict[str, list[Any]], preset: str) -> None:
-    """Add each net's time for a batch of 1,024 on one thread, and its recipe, to its results."""
-    x, models, records = torch.randn(1024, 784), {}, {}
+    """Add each net's times for a batch of 1,024 on one thread, and its recipe, to its results."""
+    x, slots = torch.randn(1024, 784), {}
+    contenders: timing.Contenders = {}
     for method, some in jobs.items():
         for job, result in zip(some, results[method], strict=True):
-            _, recipe, file = job.arguments
-            model = recipe.build().eval()  # A dense net's time does not depend on its values.
-            if method != "dense":
-                try:
-                    model = lbd.load_pruned(model, file)
-                except (OSError, ValueError) as error:
-                    cure = f"Delete {job.file(file.parent)} to train it again."
-                    raise report.BenchError(f"{error} {cure}") from error
-            models[file.name], records[file.name] = model.requires_grad_(False), result
-            result["recipe"] = asdict(recipe)
-    contenders: timing.Contenders = {n: lambda m=m: m(x) for n, m in models.items()}  # type: ignore[misc]
+            result["recipe"] = asdict(job.arguments[1])
+            for key, model in _load(job).items():
+                name = str(len(slots))
+                contenders[name] = functools.partial(model.eval().requires_grad_(False), x)
+                slots[name] = result, key
     for _ in timing.settings(["inference"], x.device, [1]):
         for name, time in timing.measure(contenders, x.device, preset).items():
-            records[name]["microseconds"] = asdict(time)
+            result, key = slots[name]
+            result[key] = asdict(time)
 
 
 def run(arguments: Namespace) -> None:

@@ -53,12 +53,16 @@ def _nets(results: Results) -> str:
                         "-".join(map(str, run["widths"])),
                         f"{size / 1000:,.1f} ({dense['torch_bytes'] / size:.1f}x)",
                         f"{run['torch_bytes'] / 1000:,.0f}",
-                        f"{dense['microseconds']['median'] / run['microseconds']['median']:.2f}",
+                        " / ".join(
+                            f"{dense['microseconds']['median'] / run[key]['median']:.2f}"
+                            for key in ("microseconds", "microseconds_skipping")
+                            if key in run
+                        ),
                     ]
                 )
         rows.append([net, "Molchanov et al. 2017", *_PAPER_2017[net], "", "", "", ""])
     headers = ["Net", "Relevances", "Test error", "Fewer weights", "Widths", "On disk, kB"]
-    return report.table([*headers, "By torch.save, kB", "Speed-up at batch 1024"], rows)
+    return report.table([*headers, "By torch.save, kB", "Speed-up"], rows)
 
 
 def _regression(results: list[dict[str, dict[str, float]]]) -> str:
@@ -82,7 +86,12 @@ def render(linear: Results, nets: Results, regression: list[Any]) -> str:
             _linear(linear),
         ]
     if nets:
-        sections += ["## LeNets on MNIST", _nets(nets)]
+        sections += [
+            "## LeNets on MNIST",
+            "Pruned nets are saved by `save_pruned`. Speed-ups are for a batch of 1,024 on one "
+            "thread: after `prune` / after `skip_unused_inputs` too.",
+            _nets(nets),
+        ]
     if regression:
         sections += [
             "## Sparse regression",

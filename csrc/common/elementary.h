@@ -55,7 +55,8 @@ LBD_INLINE float exp_minus(float x) {
 
 // sin(pi t) and cos(pi t) for |t| <= 1/2. The cosine's error is absolute.
 LBD_INLINE float sin_pi(float t) {
-  return t * polynomial(t * t, 3.14159274f, -5.16770983f, 2.55006981f, -0.598242104f, 0.0775603876f);
+  return t *
+         polynomial(t * t, 3.14159274f, -5.16770983f, 2.55006981f, -0.598242104f, 0.0775603876f);
 }
 LBD_INLINE float cos_pi(float t) {
   return polynomial(t * t, 0.99999994f, -4.93479061f, 4.05836916f, -1.33161199f, 0.219169602f);

@@ -8,7 +8,8 @@ inline void draw_normals(uint64_t key, int64_t position, int n, float* __restric
   alignas(64) uint16_t bits[kChunk];
   draw(key, position, n, bits);
   for (int i = 0; i < (n + 1) / 2; ++i) {
-    const NormalPair pair = normal_pair(uniform(float(bits[2 * i])), uniform(float(bits[2 * i + 1])));
+    const float u = uniform(float(bits[2 * i])), v = uniform(float(bits[2 * i + 1]));
+    const NormalPair pair = normal_pair(u, v);
     eps[2 * i] = pair.even;
     eps[2 * i + 1] = pair.odd;
   }

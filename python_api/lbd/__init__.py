@@ -11,6 +11,7 @@ from lbd._layers import (
     LearnableDropout3d,
 )
 from lbd._optim import param_groups
+from lbd._pruning.inputs import skip_unused_inputs
 from lbd._pruning.prune import prune, sparsity
 from lbd._pruning.storage import load_pruned, save_pruned
 from lbd._variational import VariationalConv1d, VariationalConv2d, VariationalLinear
@@ -31,6 +32,7 @@ __all__ = [
     "param_groups",
     "prune",
     "save_pruned",
+    "skip_unused_inputs",
     "sparsity",
     "use_backend",
 ]

@@ -87,7 +87,7 @@ def _variational_term(layer: VariationalLayer, constants: Constants) -> Tensor:
         return variational_kl(layer.weight, layer.log_sigma2, constants)
     # From a prior of variance mean(weight^2 + sigma^2), a group's n weights diverge by
     # n / 2 * (log(1 + 1 / alpha) + log mean sigma^2 - mean log sigma^2).
-    signal, log_noise = layer._signal_and_log_noise()
+    signal, log_noise = layer._signal_and_log_noise(layer.weight, layer.log_sigma2)
     n = math.prod(layer.log_sigma2.shape[1:])
     unevenness = (log_noise - math.log(max(n, 1)) - layer.log_sigma2).sum() / 2
     return n * variational_kl(signal, log_noise, (0.0, *constants[1:])) + unevenness

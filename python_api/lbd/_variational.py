@@ -81,34 +81,37 @@ class VariationalLayer(nn.Module):
     def threshold(self, threshold: float) -> None:
         self._threshold = check_threshold(threshold)
 
-    def _signal_and_log_noise(self) -> tuple[Tensor, Tensor]:
+    def _signal_and_log_noise(self, weight: Tensor, log_sigma2: Tensor) -> tuple[Tensor, Tensor]:
         """Return the size of each relevance's weights, and the log of their summed variance."""
-        weight = self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
+        weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
         if not self.group_sparsity:
-            return weight.abs(), self.log_sigma2
+            return weight.abs(), log_sigma2
         within = tuple(range(1, weight.dim()))
         return (
             torch.linalg.vector_norm(weight, dim=within, keepdim=True),
-            self.log_sigma2.logsumexp(within, keepdim=True),
+            log_sigma2.logsumexp(within, keepdim=True),
         )
+
+    def _log_alpha(self, weight: Tensor, log_sigma2: Tensor) -> Tensor:
+        signal, log_noise = self._signal_and_log_noise(weight, log_sigma2)
+        return torch.sub(log_noise, signal.clamp(min=torch.finfo(signal.dtype).tiny).log(), alpha=2)
 
     @property
     def log_alpha(self) -> Tensor:
         """The log of each weight's variance over its square. Large, but finite, for a zero."""
-        signal, log_noise = self._signal_and_log_noise()
-        return torch.sub(log_noise, signal.clamp(min=torch.finfo(signal.dtype).tiny).log(), alpha=2)
+        return self._log_alpha(self.weight, self.log_sigma2)
 
     def _pruned(self, threshold: float | None = None) -> Tensor:
         """Return which weights go, in a shape that broadcasts against them."""
-        with torch.no_grad():
-            return self.log_alpha > (self._threshold if threshold is None else threshold)
+        log_alpha = self._log_alpha(self.weight.detach(), self.log_sigma2.detach())
+        return log_alpha > (self._threshold if threshold is None else threshold)
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         if not self.training or self.prune_in_training:
-            with torch.no_grad():  # Not _pruned(): on a CPU, masks of booleans are far slower.
-                kept = 1 - self.log_alpha.gt_(self._threshold)
-            weight = weight * kept.to(weight.dtype)
+            # As _pruned(), but in floats: on a CPU, masks of booleans are far slower.
+            pruned = self._log_alpha(weight.detach(), self.log_sigma2.detach()).gt_(self._threshold)
+            weight = weight * (1 - pruned).to(weight.dtype)
         if self.training:
             return self._sample(input, weight)
         return self._map(input, weight, self.bias)

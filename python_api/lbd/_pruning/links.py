@@ -43,7 +43,7 @@ def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
-def _pinned(model: nn.Module, trace: Trace) -> dict[nn.Module, str]:
+def pinned_modules(model: nn.Module, trace: Trace) -> dict[nn.Module, str]:
     """Return the modules that something besides one plain call may depend on, each with why."""
     modules = dict(model.named_modules(remove_duplicate=False))
     nodes = list(trace.graph.nodes)
@@ -77,7 +77,7 @@ def _pinned(model: nn.Module, trace: Trace) -> dict[nn.Module, str]:
 class _Walk:
     def __init__(self, model: nn.Module, trace: Trace) -> None:
         self.modules = dict(model.named_modules(remove_duplicate=False))
-        self.pinned = _pinned(model, trace)
+        self.pinned = pinned_modules(model, trace)
         self.calls = {self.modules[n.target]: n for n in trace.graph.nodes if n.op == "call_module"}
 
     def link(self, layer: nn.Module) -> Link:

@@ -112,11 +112,11 @@ def _is_shape(node: fx.Node) -> bool:
 
 def reads_only_batch_size(node: fx.Node) -> bool:
     if _is_shape(node):
-        return all(batch_size_source(user) or is_unused_item(user) for user in node.users)
+        return all(batch_size_source(user) or _is_unused_item(user) for user in node.users)
     return batch_size_source(node) is not None
 
 
-def is_unused_item(node: fx.Node) -> bool:
+def _is_unused_item(node: fx.Node) -> bool:
     return node.target is operator.getitem and not node.users
 
 

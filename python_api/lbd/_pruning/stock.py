@@ -33,7 +33,7 @@ def _thresholded(layer: VariationalLayer, threshold: float | None) -> nn.Module:
         kind = nn.Conv1d if isinstance(layer, nn.Conv1d) else nn.Conv2d
         stock = kind(**options, bias=False, device="meta")
     weight, bias = layer.weight, layer.bias
-    stock.weight = _parameter(weight, weight.masked_fill(layer._pruned(threshold), 0))
+    stock.weight = _parameter(weight, weight.detach().masked_fill(layer._pruned(threshold), 0))
     if bias is not None:
         stock.bias = _parameter(bias, bias)
     return stock
@@ -52,6 +52,20 @@ def _check_replaceable(model: nn.Module, layer: nn.Module) -> None:
             f"A hook computes the weight of {name_in(model, layer)}. Remove it first, as "
             "torch.nn.utils.remove_spectral_norm does, or use torch.nn.utils.parametrizations."
         )
+
+
+def require_stock(caller: str, model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"{caller} needs a module, but got {type(model).__name__}. "
+            "Note that prune returns a pair: small, report = lbd.prune(model)."
+        )
+    for module in model.modules():
+        if isinstance(module, VariationalLayer | BernoulliDropout):
+            raise ValueError(
+                f"{caller} needs a pruned model, but this one holds {name_in(model, module)}. "
+                "Pass the model that lbd.prune returned."
+            )
 
 
 def stock_copy(model: nn.Module, threshold: float | None = None) -> nn.Module:

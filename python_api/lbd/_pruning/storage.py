@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lbd._layers import BernoulliDropout, name_in
 from lbd._pruning import surgery
+from lbd._pruning.inputs import is_gathering
 from lbd._pruning.operations import LAYERS, NORMS
-from lbd._pruning.stock import stock_copy
-from lbd._variational import VariationalLayer
+from lbd._pruning.stock import require_stock, stock_copy
 
 _FORMAT = 1
 
@@ -38,12 +37,12 @@ def save_pruned(model: nn.Module, path: str | os.PathLike[str]) -> None:
     Nothing is rounded. An existing file is replaced only once the new one is whole.
     """
     _check_arguments("save_pruned", model, path)
-    for module in model.modules():
-        if isinstance(module, VariationalLayer | BernoulliDropout):
-            raise ValueError(
-                f"save_pruned needs a pruned model, but this one holds {name_in(model, module)}. "
-                "Pass the model that lbd.prune returned."
-            )
+    require_stock("save_pruned", model)
+    if any(map(is_gathering, model.modules())):
+        raise ValueError(
+            "save_pruned cannot save a model from skip_unused_inputs. Save the one that "
+            "lbd.prune returned, and call skip_unused_inputs after loading it."
+        )
     contents = io.BytesIO()
     torch.save({"format": _FORMAT, "state_dict": model.state_dict()}, contents)
     target = Path(path).resolve()
@@ -129,7 +128,8 @@ def load_pruned(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
         state = _read(path)
         small = stock_copy(model)
         homes = {n: x.device for n, x in small.state_dict().items() if isinstance(x, Tensor)}
-        homes |= {n[:-6] + "bias": d for n, d in homes.items() if n.endswith("weight")} | homes
+        for name in [name for name in homes if name.endswith("weight")]:  # Pruning can add a bias.
+            homes.setdefault(name.removesuffix("weight") + "bias", homes[name])
         _narrow_to(small, state)
         _place(small, state, homes)
         try:
