@@ -118,7 +118,8 @@ def _load(job: Job) -> dict[str, nn.Module]:
 
 def _time_inference(jobs: dict[str, list[Job]], results: dict[str, list[Any]], preset: str) -> None:
     """Add each net's times for a batch of 1,024 on one thread, and its recipe, to its results."""
-    x, slots = torch.randn(1024, 784), {}
+    x = torch.randn(1024, 784)
+    slots: dict[str, tuple[dict[str, Any], str]] = {}
     contenders: timing.Contenders = {}
     for method, some in jobs.items():
         for job, result in zip(some, results[method], strict=True):

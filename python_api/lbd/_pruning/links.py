@@ -98,14 +98,14 @@ class _Walk:
             settings = fx.node.map_arg((user.args, user.kwargs), lambda _: None)
             link.route.append(f"{len(steps)} {name} {settings}")
             units = len(link.layer.weight)
-            if module is not None and (resized := _is_resized(module) or _has_hooks(module)):
+            if module is not None and (_is_resized(module) or _has_hooks(module)):
                 if module in self.pinned:
                     raise _Blocked(f"its outputs reach {name}, which {self.pinned[module]}")
                 if _reads(module, form, units):
                     link.readers.append(Reader(str(user.target), module, steps))
                     continue
             step = operations.step(user, value, form, self.modules)
-            if module is not None and resized and step:
+            if module is not None and _is_resized(module) and step:
                 if getattr(module, "num_features", getattr(module, "num_parameters", 0)) != units:
                     step = None
                 link.per_unit.append(module)
