@@ -16,8 +16,6 @@ from lbd_kernels import _dispatch
 from lbd_kernels.reference.variational import KL_CONSTANTS
 
 _BATCH = 512
-_STEPS_IN_A_ROUND = 100  # At least. A round is a whole number of epochs.
-_RATE = 0.05
 _PATIENCE = 3  # Rounds without progress, after which the rate falls to a quarter.
 _STAGES = 5
 
@@ -91,6 +89,12 @@ def _batches(
             yield x, x.squared(), labels[index]
 
 
+def _steps_in_a_round(rows: int) -> int:
+    """Progress is judged over rounds of whole epochs, whose mean does not depend on the batches."""
+    epoch = math.ceil(rows / _BATCH)
+    return min(epoch * max(4, math.ceil(100 / epoch)), 1000)
+
+
 def fit(
     features: Features,
     labels: Array,
@@ -105,14 +109,16 @@ def fit(
     objective.log_sigma2[:] = -2 - math.log(width)  # Little noise on a logit, however many add up.
     first, second = np.zeros((2, *objective.parameters.shape), np.float32)  # Adam's moments.
 
-    epoch = math.ceil(rows / _BATCH)
-    steps_in_a_round = epoch * math.ceil(_STEPS_IN_A_ROUND / epoch)
+    steps_in_a_round = _steps_in_a_round(rows)
+    # A rare feature has a gradient once in an epoch. Adam must remember it for longer than that,
+    # and step gently, or it clips those gradients and lets the feature's weights run away.
+    first_rate, decay = 0.5 / math.sqrt(steps_in_a_round), 1 - 0.5 / steps_in_a_round
     total, best, waited, stage = 0.0, math.inf, 0, 0
     for step, batch in zip(range(1, max_iter + 1), _batches(features, labels, rng), strict=False):
         total += objective.evaluate(*batch, int(rng.integers(2**63)))
         first += 0.1 * (objective.gradient - first)
-        second += 0.01 * (np.square(objective.gradient) - second)
-        rate = _RATE / 4**stage * math.sqrt(1 - 0.99**step) / (1 - 0.9**step)
+        second += (1 - decay) * (np.square(objective.gradient) - second)
+        rate = first_rate / 4**stage * math.sqrt(1 - decay**step) / (1 - 0.9**step)
         change = rate * first / (np.sqrt(second) + 1e-6)
         # A weight moves in units of its own size. With steps of one size for all, an irrelevant
         # weight would jitter by more than the threshold allows.
