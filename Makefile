@@ -14,7 +14,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.extra-test
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: $(VENV)/.extra-bench $(VENV)/.extra-lint
+lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

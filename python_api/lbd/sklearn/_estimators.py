@@ -170,7 +170,7 @@ class VDARDRegressor(RegressorMixin, _VDARD):
     Args:
         threshold: Weights whose ``log_alpha`` is above this are zero, and the rest are refitted.
             The default keeps those that are larger than their own deviation. The paper's 5, which
-            it used for classifiers, also keeps about three in ten of the irrelevant features.
+            it used for classifiers, also keeps up to a third of the irrelevant features.
         max_iter: The most iterations, each a ridge regression.
         tol: The fit has converged when no weight moves by this share of its standard error.
         random_state: Accepted as the classifier accepts it. This fit draws no random numbers.
