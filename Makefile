@@ -11,10 +11,10 @@ SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*/*)
 demo: $(VENV)/.installed
 	$(BIN)/python -m lbd demo
 
-test: $(VENV)/.extra-test
+test: $(VENV)/.extra-dev
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: $(VENV)/.extra-lint
+lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

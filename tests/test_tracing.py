@@ -72,7 +72,7 @@ def test_make_fx_records_the_op():
 
 def test_the_registered_ops_are_well_formed():
     x, logit, key = torch.randn(3, 4, 5).transpose(1, 2), torch.randn(4), torch.tensor(7)
-    layout = _ops._pack(_layout.make_plan(x.shape, x.stride(), (4,), False).layout)
+    layout = _ops.pack(_layout.make_plan(x.shape, x.stride(), (4,), False).layout)
     forward = x, logit, key, layout, [False, True]
     backward = x.contiguous(), x, logit, key, layout, torch.randn(3), True
     for op, arguments in ((_ops._forward_op, forward), (_ops._backward_op, backward)):
