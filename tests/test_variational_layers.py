@@ -283,7 +283,7 @@ def test_the_fused_linear_node_equals_the_composed_one(shape, monkeypatch):
 
     nodes, results = [], []
     for _ in range(2):
-        nodes.append(layer(x).grad_fn.name())
+        nodes.append(type(layer(x).grad_fn).__name__)
         results.append(_gradients(layer, x, penalty))
         monkeypatch.setattr("lbd_kernels._variational_linear.fits", lambda *tensors: False)
     assert nodes == ["_LinearBackward", "_SampleBackward"]
