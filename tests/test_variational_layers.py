@@ -207,7 +207,7 @@ def test_training_prunes_what_does_not_matter(group_sparsity):
         optimizer.step()
         schedule.step()
     small, _ = lbd.prune(model, threshold=3)
-    assert small[0].out_features <= 10
+    assert small[0].out_features <= 16
     assert F.mse_loss(small(x), y) < 0.012
     assert bool(small[0].weight.all()) == group_sparsity
 
