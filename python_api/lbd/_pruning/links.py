@@ -12,7 +12,6 @@ from lbd._pruning.tracing import Trace
 
 
 class Reader(NamedTuple):
-    name: str
     layer: Any
     steps: tuple[Step, ...]  # From the layer that it reads.
 
@@ -102,7 +101,7 @@ class _Walk:
                 if module in self.pinned:
                     raise _Blocked(f"its outputs reach {name}, which {self.pinned[module]}")
                 if _reads(module, form, units):
-                    link.readers.append(Reader(str(user.target), module, steps))
+                    link.readers.append(Reader(module, steps))
                     continue
             step = operations.step(user, value, form, self.modules)
             if module is not None and _is_resized(module) and step:

@@ -80,7 +80,7 @@ def remove_units(link: Link) -> Tensor:
     if stays.all():
         return stays
 
-    for (_, reader, _), constants in zip(link.readers, arriving, strict=True):
+    for (reader, _), constants in zip(link.readers, arriving, strict=True):
         weights = _by_unit(reader, units)
         kept, wide = stays.to(weights.device), torch.promote_types(weights.dtype, torch.float32)
         values = constants[~stays].nan_to_num(0).to(weights.device, wide)
