@@ -6,6 +6,9 @@ gap as its gradient, already scaled as the loss is. A call whose token gets no g
 has none, uses the one-pass estimator. Nothing is kept outside the graph, so a block that
 checkpointing recomputes needs no state.
 
+A compiled backward gets zeros in place of a missing gradient, which would pass for a gap of zero.
+So a compiled call's token has a second row, whose gradient is 1 if the gap came.
+
 The functions take ``ctx`` in ``forward``: the ``setup_context`` form is much slower to call.
 """
 
@@ -86,6 +89,18 @@ class _DropoutWithToken(Function):
         return *_gradients(ctx, gradients[0], gradients[-1]), None
 
 
+class _CompiledDropoutWithToken(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keep_logit: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        _save(ctx, x, keep_logit, call)
+        (y,) = _ops.dropout_forward(None, x, keep_logit, call.key, call.layout, (False,))
+        return y, keep_logit.new_zeros(2, call.layout.examples)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor, grad_token: Tensor) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, grad_y, _ops.delivered_gap(grad_token))
+
+
 class _FinalLogitGradient(Function):
     """The logits' gradient under ``create_graph``: usable, but an error to differentiate."""
 
@@ -111,11 +126,11 @@ class _AttachGap(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gap = ctx.saved_tensors[0] * grad
-        # A mask that the whole batch shares answers for every example's gap.
-        gaps = [
-            (gap if gap.shape == shape else gap.sum().expand(shape)).to(device)
-            for shape, device in ctx.tokens
-        ]
+        gaps = []
+        for shape, device in ctx.tokens:
+            # A mask that the whole batch shares answers for every example's gap.
+            row = (gap if gap.shape == shape[-1:] else gap.sum().expand(shape[-1])).to(device)
+            gaps.append(row if len(shape) == 1 else torch.stack([row, torch.ones_like(row)]))
         return grad, None, *gaps
 
 
@@ -132,6 +147,8 @@ def dropout(x: Tensor, call: Call) -> Tensor:
 
 
 def dropout_with_token(x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    if torch.compiler.is_dynamo_compiling():
+        return _CompiledDropoutWithToken.apply(x, call.keep_logit, call)
     return _apply_with_token(x, call.keep_logit, call, False)
 
 

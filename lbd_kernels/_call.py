@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lbd_kernels import _dispatch, _ops
@@ -10,6 +11,7 @@ from lbd_kernels._backends import Backend
 from lbd_kernels._layout import Layout, cached_plan, make_plan
 
 _KEYS = 2**63 - 1
+_DISTRIBUTED = dist.is_available()
 _CPU_KEY = torch.empty((), dtype=torch.int64, device="cpu")
 
 
@@ -18,6 +20,12 @@ class Call(NamedTuple):
     key: Tensor
     layout: Layout
     backend: Backend | None  # None while traced
+
+    def with_examples_along(self, dim: int, size: int) -> "Call":
+        """Return the call with its examples along another dimension than 0. The mask is the same."""
+        old = self.layout
+        layout = Layout(old.numel, old.features, old.inner, size, old.strides[dim], 0, old.strides)
+        return Call(self.keep_logit, self.key, layout, self.backend)
 
 
 def check_input(x: Tensor) -> None:
@@ -47,11 +55,13 @@ def draw_key(x: Tensor, backend: Backend | None) -> Tensor:
     """Draw the key of the noise for ``x``.
 
     It comes from torch's generator, outside the op, so that seeding, checkpointing,
-    torch.compile and CUDA graphs treat it as they treat any other noise.
+    torch.compile and CUDA graphs treat it as they treat any other noise. The rank is subtracted,
+    so that processes with one seed draw different noise.
     """
+    rank = dist.get_rank() if _DISTRIBUTED and dist.is_initialized() else 0
     if backend is not None and x.is_cpu:  # The same draw, a twentieth of a small call sooner.
-        return torch.empty_like(_CPU_KEY).random_(0, _KEYS)
-    return torch.randint(_KEYS, (), device=x.device)
+        return torch.empty_like(_CPU_KEY).random_(-rank, _KEYS - rank)
+    return torch.randint(-rank, _KEYS - rank, (), device=x.device)
 
 
 def prepare(

@@ -147,3 +147,19 @@ def _fake_backward(
 ) -> list[Tensor]:
     grad_logit = keep_logit.new_empty(keep_logit.shape)
     return [grad_logit, empty(grad_y, unpack(layout))] if input_gradient else [grad_logit]
+
+
+@torch.library.custom_op("lbd::delivered_gap", mutates_args=())
+def delivered_gap(grad_token: Tensor) -> Tensor:
+    """Return the gap in the gradient of a compiled call's token, or fail if it has none."""
+    torch._assert_async(
+        grad_token[1].all(),
+        "A backward pass reached a compiled dropout that ran inside arm_loss, but did not start "
+        "from arm_loss's result. Add your other terms to that result, and call backward() once.",
+    )
+    return grad_token[0].clone(memory_format=torch.contiguous_format)
+
+
+@delivered_gap.register_fake
+def _fake_gap(grad_token: Tensor) -> Tensor:
+    return grad_token.new_empty(grad_token.shape[1])

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from lbd import _batch_norm, _passes
+from lbd._credit import check_dimensions, check_sizes, site_name
 from lbd._layers import name_in
-from lbd._losses import check_losses
+from lbd._losses import check_type
 from lbd._passes import Pass, Site
 from lbd._replay import traceless
 from lbd_kernels._autograd import attach_gap
@@ -26,10 +27,12 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
     dropout does not: do it beforehand, and it is not repeated.
 
     Args:
-        model: The module that holds every buffer that the closure may update.
+        model: The module that holds every buffer that the closure may update. If the closure
+            calls a ``DistributedDataParallel`` wrapper, pass that.
         closure: Returns one loss per example, shape ``(batch,)``, or a scalar. Per-example losses
-            give a far less noisy gradient, but need dimension 0 of each dropout's input to be the
-            batch, and examples that do not interact after a mask.
+            give a far less noisy gradient, but need each layer's ``batch_dim`` to be right, and
+            examples that do not interact after a mask. If shapes alone cannot confirm a layer's
+            ``batch_dim``, its first step runs the closure a few more times to test it.
 
     Example:
         >>> import lbd
@@ -48,7 +51,7 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
     if _passes.state.current is not None:
         raise RuntimeError("arm_loss was called inside its own closure. Keep only the outer call.")
     if not torch.is_grad_enabled():
-        return check_losses("arm_loss", closure(), ()).mean()
+        return check_type("arm_loss", closure()).mean()
 
     modules = list(model.modules())
     for module in modules:
@@ -59,41 +62,63 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
             )
 
     with traceless(modules), Pass(antithetic=True) as first:
-        antithetic_losses = _losses_of(first, closure())
-        antithetic_losses = antithetic_losses.clone()  # A CUDA graph reuses its output's memory.
+        result = closure()
+    first_sites = first.sites
+    # Copies, because a CUDA graph reuses the memory of its outputs.
+    antithetic_losses = _losses_of(model, first_sites, result).clone()
+    first_keys = _compiled_keys(first_sites)
+    check_dimensions(model, modules, closure, first_sites, antithetic_losses)
 
     watched = modules if antithetic_losses.numel() > 1 else ()
-    with Pass(antithetic=False) as second, _batch_norm.watch(model, watched, first, second):
+    with Pass(antithetic=False) as second, _batch_norm.watch(model, watched, first_sites, second):
         result = closure()
-    _check_same_calls(model, first.sites, second.sites)
-    losses = _losses_of(second, result)
+    sites = second.sites
+    _check_same_calls(model, first_sites, sites)
+    _check_same_keys(first_keys, _compiled_keys(sites))
+    losses = _losses_of(model, sites, result)
     if losses.shape != antithetic_losses.shape:
         raise ValueError(
             f"The closure returned shape {tuple(antithetic_losses.shape)} in its first pass and "
             f"{tuple(losses.shape)} in its second. Make it compute the same thing each time."
         )
-    tokens = [site.token for site in second.sites if site.token is not None]
+    tokens = [site.token for site in sites if site.token is not None]
     return attach_gap(losses, antithetic_losses, tokens)
 
 
-def _losses_of(finished: Pass, result: object) -> Tensor:
-    if not finished.sites:
+def _losses_of(model: nn.Module, sites: Sequence[Site], result: object) -> Tensor:
+    if not sites:
         raise RuntimeError(
             "The closure called no learnable dropout. Run the model's forward inside the closure, "
             "after model.train(). A model whose rates are all frozen (learn=False) or off (p=0) "
             "needs only an ordinary loss."
         )
-    return check_losses("arm_loss", result, (site.call.layout.examples for site in finished.sites))
+    losses = check_type("arm_loss", result)
+    check_sizes(model, sites, losses)
+    return losses
+
+
+def _compiled_keys(sites: Sequence[Site]) -> Tensor | None:
+    keys = [site.call.key for site in sites if site.rng_position is None]
+    return torch.stack([key.to(keys[0].device) for key in keys]) if keys else None
+
+
+def _check_same_keys(first: Tensor | None, second: Tensor | None) -> None:
+    if first is not None and second is not None:
+        torch._assert_async(  # On a GPU, comparing them here would wait for it.
+            (first == second).all(),
+            "The compiled model drew different random numbers in the closure's two passes. Set "
+            "torch._inductor.config.fallback_random = True, or run a step uncompiled to see why.",
+        )
 
 
 def _check_same_calls(model: nn.Module, first: Sequence[Site], second: Sequence[Site]) -> None:
     """Raise unless the second pass's masks are the antitheses of the first's."""
 
     def name(site: Site) -> str:
-        return "an lbd.functional call" if site.layer is None else name_in(model, site.layer)
+        return site_name(model, site)
 
     def describe(sites: Sequence[Site], i: int) -> str:
-        return f"{name(sites[i])} on {tuple(sites[i].shape)}" if i < len(sites) else "missing"
+        return f"{name(sites[i])} on {sites[i].shape}" if i < len(sites) else "missing"
 
     for i in range(max(len(first), len(second))):
         if (
@@ -109,6 +134,11 @@ def _check_same_calls(model: nn.Module, first: Sequence[Site], second: Sequence[
 
     for a, b in zip(first, second, strict=True):
         if a.rng_position != b.rng_position:
+            if a.rng_position is None or b.rng_position is None:
+                raise RuntimeError(
+                    f"{name(a)} was compiled in only one of the closure's two passes. Raise "
+                    "torch._dynamo.config.recompile_limit, or leave the model uncompiled."
+                )
             raise RuntimeError(
                 f"The closure's two passes drew different random numbers before {name(a)}. "
                 "Something draws an amount that depends on the masks, as nn.RReLU does, or only "

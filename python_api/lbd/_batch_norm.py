@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lbd._layers import name_in
-from lbd._passes import Pass
+from lbd._passes import Pass, Site
 
 _warned: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 # For each model, the BatchNorms and the dropout calls of the last step that was found harmless.
@@ -31,16 +31,21 @@ def _descends_from_a_mask(x: Tensor, current: Pass, seen: set[Any]) -> bool:
     return False
 
 
-@contextmanager
-def watch(
-    model: nn.Module, modules: Sequence[nn.Module], first: Pass, second: Pass
-) -> Iterator[None]:
-    """Around the second pass: warn, once for a model, if a BatchNorm mixes masked examples."""
-    batch_norms = [
+def using_batch_statistics(modules: Sequence[nn.Module]) -> list[_BatchNorm]:
+    return [
         m for m in modules if isinstance(m, _BatchNorm) and (m.training or m.running_mean is None)
     ]
-    arrangement = [*map(id, batch_norms), *(id(site.layer) for site in first.sites)]
-    if not batch_norms or model in _warned or _cleared.get(model) == arrangement:
+
+
+@contextmanager
+def watch(
+    model: nn.Module, modules: Sequence[nn.Module], first: Sequence[Site], second: Pass
+) -> Iterator[None]:
+    """Around the second pass: warn, once for a model, if a BatchNorm mixes masked examples."""
+    batch_norms = using_batch_statistics(modules)
+    credited = [id(site.layer) for site in first if site.batch_dim is not None]
+    arrangement = [*map(id, batch_norms), *credited]
+    if not batch_norms or not credited or model in _warned or _cleared.get(model) == arrangement:
         yield
         return
 
@@ -49,7 +54,7 @@ def watch(
 
     def hook(module: nn.Module, args: tuple[Any, ...]) -> None:
         # A compiled graph cannot be walked, so there the order of the calls has to do.
-        if (args and second.sites and not found) and (
+        if (args and second.last.earlier is not None and not found) and (
             torch.compiler.is_compiling() or _descends_from_a_mask(args[0], second, seen)
         ):
             found.append(module)
@@ -67,6 +72,6 @@ def watch(
     warnings.warn(
         f"{name_in(model, found[0])} takes batch statistics after a learnable dropout, so "
         "per-example losses bias the rates' gradient. Return the mean loss from the closure, "
-        "which is unbiased but noisier, or put the dropout after the last BatchNorm.",
+        "or give the dropouts before it batch_dim=None: both are unbiased, but noisier.",
         stacklevel=4,  # Past contextlib and arm_loss.
     )

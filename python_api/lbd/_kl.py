@@ -10,9 +10,13 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from lbd._layers import BernoulliDropout, name_in
+from lbd._sharding import is_sharded, shard_like, split_dims, sum_over_ranks, whole
 from lbd._variational import VariationalLayer, variational_layers
 from lbd_kernels._variational_kl import Constants, variational_kl
 from lbd_kernels.reference.variational import KL_CONSTANTS
+
+# A term, and the parameter of which it covers only this rank's shard, if there is one.
+_Part = tuple[Tensor, Any]
 
 
 def kl_divergence(
@@ -31,7 +35,8 @@ def kl_divergence(
     ``group_sparsity``, an output's weights share a zero-mean Gaussian prior of the variance that
     fits them best.
 
-    Divide the result by the size of the training set, and add it to the mean loss.
+    Divide the result by the size of the training set, and add it to the mean loss. Under FSDP2 each
+    rank works on its own shards and gets the whole sum, so every rank must make the call.
 
     Args:
         model: A module with at least one lbd layer.
@@ -66,10 +71,12 @@ def kl_divergence(
             "Replace its nn.Dropout layers with lbd.LearnableDropout, or its nn.Linear layers "
             "with lbd.VariationalLinear."
         )
-    terms = [
+    parts = [
         _rate_term(model, layer) for layer in layers if layer.p and layer.keep_logit is not None
     ]
-    terms += [_variational_term(layer, KL_CONSTANTS[approximation]) for layer in variational]
+    parts += [_variational_term(layer, KL_CONSTANTS[approximation]) for layer in variational]
+    terms = [term for term, sharded in parts if sharded is None]
+    terms += sum_over_ranks([part for part in parts if part[1] is not None])
     for layer, consumer in (weights or {}).items():
         if layer not in layers:
             raise ValueError(
@@ -82,31 +89,45 @@ def kl_divergence(
     return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
 
 
-def _variational_term(layer: VariationalLayer, constants: Constants) -> Tensor:
+def _variational_term(layer: VariationalLayer, constants: Constants) -> _Part:
+    weight: Any = layer.weight
+    log_sigma2: Any = layer.log_sigma2
+    n = math.prod(size for d, size in enumerate(weight.shape) if d != layer._output_dim)
+    sharded = None
+    if is_sharded(weight) or is_sharded(log_sigma2):
+        alike = getattr(weight, "placements", None) == getattr(log_sigma2, "placements", None)
+        if alike and (not layer.group_sparsity or split_dims(weight) <= {layer._output_dim}):
+            sharded, weight, log_sigma2 = weight, weight.to_local(), log_sigma2.to_local()
+        else:
+            weight, log_sigma2 = whole(weight), whole(log_sigma2)
     if not layer.group_sparsity:
-        return variational_kl(layer.weight, layer.log_sigma2, constants)
+        return variational_kl(weight, log_sigma2, constants), sharded
     # From a prior of variance mean(weight^2 + sigma^2), a group's n weights diverge by
     # n / 2 * (log(1 + 1 / alpha) + log mean sigma^2 - mean log sigma^2).
-    signal, log_noise = layer._signal_and_log_noise(layer.weight, layer.log_sigma2)
-    n = math.prod(layer.log_sigma2.shape[1:])
-    unevenness = (log_noise - math.log(max(n, 1)) - layer.log_sigma2).sum() / 2
-    return n * variational_kl(signal, log_noise, (0.0, *constants[1:])) + unevenness
+    signal, log_noise = layer._signal_and_log_noise(weight, log_sigma2)
+    unevenness = (log_noise - math.log(max(n, 1)) - log_sigma2).sum() / 2
+    return n * variational_kl(signal, log_noise, (0.0, *constants[1:])) + unevenness, sharded
 
 
-def _rate_term(model: nn.Module, layer: BernoulliDropout) -> Tensor:
-    assert layer.keep_logit is not None
-    logit, prior = layer.keep_logit.float(), layer.prior_logit.float()
+def _rate_term(model: nn.Module, layer: BernoulliDropout) -> _Part:
+    logit: Any = layer.keep_logit
+    prior, sharded = layer.prior_logit, None
+    if is_sharded(logit):
+        sharded, logit, prior = logit, logit.to_local(), shard_like(prior, logit)
+    logit, prior = logit.float(), prior.float()
     # The Bregman divergence of softplus. It takes no log of a probability, so it stays finite.
     kl = (torch.sigmoid(logit) * (logit - prior) + F.softplus(prior) - F.softplus(logit)).sum()
     if layer.num_features is not None:
-        return kl
+        return kl, sharded
     if not layer._widest and not layer._count_features():
         raise RuntimeError(
             f"{name_in(model, layer)} shares one rate among its features, and has not yet seen "
             "how many there are. Call kl_divergence after a forward pass in training mode. "
-            "If the model never calls this layer, set its p to 0."
+            "If the model never calls this layer, set its p to 0, or give lbd.convert "
+            "example_inputs."
         )
-    return kl * layer.feature_count.float()  # A copy: a wider input may yet change the count.
+    count = layer.feature_count.float()  # A copy: a wider input may yet change it.
+    return kl * count, sharded
 
 
 def _squared_norms(consumer: nn.Module | Tensor) -> Tensor:
@@ -120,7 +141,7 @@ def _squared_norms(consumer: nn.Module | Tensor) -> Tensor:
             "The values of weights must be linear or convolution layers, or weight tensors shaped "
             f"(outputs, features, ...), but got {type(consumer).__name__}. Pass one of those."
         )
-    squares = weight.to(torch.promote_types(weight.dtype, torch.float32)).square()
+    squares = whole(weight).to(torch.promote_types(weight.dtype, torch.float32)).square()
     if not isinstance(consumer, _ConvNd):
         return squares.sum((0, *range(2, squares.dim())))
     if consumer.transposed:
@@ -137,4 +158,4 @@ def _weight_term(model: nn.Module, layer: BernoulliDropout, consumer: nn.Module 
         )
     if layer.keep_logit is None or layer.p == 0:
         return norms.sum() * (0.5 / (1 - layer.p) if layer.p < 1 else math.inf)
-    return (norms * (1 + torch.exp(-layer.keep_logit.float()))).sum() / 2
+    return (norms * (1 + torch.exp(-whole(layer.keep_logit).float()))).sum() / 2

@@ -14,6 +14,7 @@ from lbd_kernels._call import check_input
 
 # A rate has collapsed when it is under this, and under a tenth of the rate last set.
 _COLLAPSED = 0.01
+NARROW = (torch.bfloat16, torch.float16)
 
 
 def _keep_logit(p: float) -> float:
@@ -37,6 +38,23 @@ def name_in(model: nn.Module, module: nn.Module) -> str:
     return f"{type(module).__name__} {path!r}" if path else type(module).__name__
 
 
+def warn_narrowed(name: str, parameter: Tensor) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"An lbd layer's {name} has been cast to {parameter.dtype}, which rounds its rates. "
+            "Under FSDP2, call lbd.integrations.keep_float32(model) after fully_shard.",
+            stacklevel=1,
+        )
+
+
+def forgive_missing(keys: list[str], missing_keys: list[str]) -> bool:
+    """Take a layer's own keys off the list if all are on it, as with a plain model's checkpoint."""
+    plain = all(key in missing_keys for key in keys)
+    if plain:
+        missing_keys[:] = [key for key in missing_keys if key not in keys]
+    return plain
+
+
 class BernoulliDropout(nn.Module):
     """The rate and its state. Subclasses say where the features of an input are."""
 
@@ -44,12 +62,15 @@ class BernoulliDropout(nn.Module):
     prior_logit: Tensor
     feature_count: Tensor
     _channel_masks: ClassVar[bool]
+    _batch_dim: int | None = 0
+    _origin: str | None = None  # How convert put it here: "module", "call" or "inserted".
 
     def __init__(
         self,
         p: float = 0.5,
         *,
         num_features: int | None = None,
+        batch_dim: int | None = 0,
         learn: bool = True,
         prior: float | None = None,
         inplace: bool = False,
@@ -65,6 +86,7 @@ class BernoulliDropout(nn.Module):
                 "Leave it out for one shared rate."
             )
         self.num_features = None if num_features is None else int(num_features)
+        self.batch_dim = batch_dim
         self.inplace = inplace
         self._collapse_reported = False
         self._widest = 0  # Mirrors feature_count, which would cost a GPU a wait to read.
@@ -119,6 +141,21 @@ class BernoulliDropout(nn.Module):
         self._p = p
 
     @property
+    def batch_dim(self) -> int | None:
+        """The dimension of the input that holds the examples, or None if no one does."""
+        return self._batch_dim
+
+    @batch_dim.setter
+    def batch_dim(self, dim: int | None) -> None:
+        if dim is not None and (type(dim) is not int or (dim and self._channel_masks)):
+            allowed = "0" if self._channel_masks else "an integer"
+            raise ValueError(
+                f"The batch_dim of a {type(self).__name__} must be {allowed} or None, but got "
+                f"{dim!r}. Pass None if no dimension is the batch alone."
+            )
+        self._batch_dim = dim
+
+    @property
     def drop_prob(self) -> Tensor:
         """The current drop rates, shape ``(1,)`` or ``(num_features,)``, without a gradient."""
         if self.keep_logit is None:
@@ -141,8 +178,10 @@ class BernoulliDropout(nn.Module):
                 return x * 0
             return _passes.dropout(self, x, _keep_logit(self._p), (), self._channel_masks)
         shape = (width,) + (1,) * (-1 - dim) if self.num_features and sizes else ()
-        y = _passes.dropout(self, x, keep_logit, shape, self._channel_masks)
-        if width > self._widest and not _passes.is_antithetic():
+        if keep_logit.dtype in NARROW:
+            warn_narrowed("keep_logit", keep_logit)
+        y = _passes.dropout(self, x, keep_logit, shape, self._channel_masks, self._batch_dim)
+        if not _passes.is_antithetic() and width > self._widest:
             self.feature_count.fill_(width)
             self._widest = int(width)
         return y
@@ -179,7 +218,12 @@ class BernoulliDropout(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._widest = 0 if self.keep_logit is None else self._count_features()
+        if self.keep_logit is None:
+            return
+        self._widest = self._count_features()
+        if self._origin and not self.keep_logit.is_meta:
+            _, prefix, _, _, missing_keys, *_ = args
+            forgive_missing([prefix + name for name in ("keep_logit", *self._buffers)], missing_keys)
 
     def _count_features(self) -> int:
         return 0 if self.feature_count.is_meta else int(self.feature_count)
@@ -188,6 +232,8 @@ class BernoulliDropout(nn.Module):
         parts = [f"p={self._p}"]
         if self.num_features is not None:
             parts.append(f"num_features={self.num_features}")
+        if self._batch_dim != 0:
+            parts.append(f"batch_dim={self._batch_dim}")
         if self.keep_logit is None:
             parts.append("learn=False")
         elif self._prior != self._p:
@@ -205,6 +251,9 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
         p: The starting chance of dropping an element, as in ``nn.Dropout``.
         num_features: Learn one rate for each of this many features. By default they share one.
         dim: The dimension of the input that holds the features.
+        batch_dim: The dimension that holds the examples, for :func:`arm_loss`'s per-example
+            losses: 1 for sequence-first tensors. With None, each mask entry answers for the whole
+            batch's loss, which is right for any layout but noisier.
         learn: If False the layer is a faster ``nn.Dropout``: ``p`` may be 0 or 1, there is no
             parameter, and backward needs only an 8-byte key.
         prior: The drop rate that :func:`kl_divergence` pulls towards. It defaults to ``p``;
@@ -233,13 +282,20 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
         *,
         num_features: int | None = None,
         dim: int = -1,
+        batch_dim: int | None = 0,
         learn: bool = True,
         prior: float | None = None,
         inplace: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(
-            p, num_features=num_features, learn=learn, prior=prior, inplace=inplace, device=device
+            p,
+            num_features=num_features,
+            batch_dim=batch_dim,
+            learn=learn,
+            prior=prior,
+            inplace=inplace,
+            device=device,
         )
         self.dim = dim
 

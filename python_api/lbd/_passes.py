@@ -1,13 +1,14 @@
-"""What a dropout call does, which depends on whether one of ``arm_loss``'s passes is running."""
+"""What a dropout call does, which depends on whether one of ``arm_loss``'s passes is running.
+
+``torch.compile`` traces all of this, and guards each graph on the kind of pass.
+"""
 
 import threading
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lbd._uncompiled import uncompiled
 from lbd_kernels import _autograd
 from lbd_kernels._call import Call, prepare
 
@@ -16,16 +17,42 @@ class Site(NamedTuple):
     """One call with learnable logits."""
 
     layer: nn.Module | None  # None for lbd.functional
-    shape: torch.Size
+    shape: tuple[int, ...]
+    batch_dim: int | None  # None if each entry answers for the whole batch
     call: Call
-    rng_position: int  # Equal in both passes if they drew the same key.
+    rng_position: int | None  # Equal in both passes if they drew the same key. None if compiled.
     token: Tensor | None
 
 
-@dataclass
+class _Link:
+    """Sites so far. A compiled block would be guarded on a list's length, and so be compiled again
+    for each of its places in the model.
+    """
+
+    def __init__(self, earlier: "_Link | None", site: Site | None) -> None:
+        self.earlier, self.site = earlier, site
+
+
 class Pass:
-    antithetic: bool
-    sites: list[Site] = field(default_factory=list)
+    """One run of the closure.
+
+    Args:
+        antithetic: Use the antithetic masks.
+        silenced: 0 or 1, to drop all of the even or of the odd examples as well.
+    """
+
+    def __init__(self, antithetic: bool, silenced: Tensor | None = None) -> None:
+        self.antithetic = antithetic
+        self.silenced = silenced
+        self.last = _Link(None, None)
+
+    @property
+    def sites(self) -> list[Site]:
+        sites, link = [], self.last
+        while link.earlier is not None and link.site is not None:
+            sites.append(link.site)
+            link = link.earlier
+        return sites[::-1]
 
     def __enter__(self) -> "Pass":
         state.current = self
@@ -47,37 +74,51 @@ def is_antithetic() -> bool:
     return state.current is not None and state.current.antithetic
 
 
-def _rng_position(key: Tensor) -> int:
+def _rng_position(key: Tensor) -> int | None:
+    if torch.compiler.is_dynamo_compiling():
+        return None
     if key.is_cuda:  # Reading the key would wait for the GPU.
         return torch.cuda.default_generators[key.device.index].get_offset()
     return int(key)
 
 
-@uncompiled
+def _silence(y: Tensor, batch_dim: int, parity: Tensor) -> Tensor:
+    kept = torch.arange(y.shape[batch_dim], device=y.device) % 2 != parity
+    return y * kept.view((-1,) + (1,) * (y.dim() - 1 - batch_dim))
+
+
 def _dropout_in_pass(
-    layer: nn.Module | None,
-    x: Tensor,
-    keep_logit: Tensor,
-    logit_shape: tuple[int, ...],
-    channels: bool,
+    current: Pass, layer: nn.Module | None, x: Tensor, call: Call, batch_dim: int | None, hold: bool
 ) -> Tensor:
-    current = state.current
-    assert current is not None
-    call = prepare(x, keep_logit, logit_shape, channels)
+    if hold or not x.dim():
+        batch_dim = None
+    elif batch_dim:
+        if not -x.dim() <= batch_dim < x.dim():
+            raise ValueError(
+                f"{type(layer).__name__} has batch_dim={batch_dim}, but its input has shape "
+                f"{tuple(x.shape)}. Pass the dimension that holds the examples, or None."
+            )
+        batch_dim %= x.dim()
+        call = call.with_examples_along(batch_dim, x.shape[batch_dim])
     token = None
-    if isinstance(keep_logit, nn.Parameter) and not keep_logit.requires_grad:
-        y = _autograd.dropout(x, call)  # The same mask in both passes adds least to the gap.
+    if hold:  # The same mask in both passes adds least to the gap.
+        y = _autograd.dropout(x, call)
     elif current.antithetic:
         y = _autograd.antithetic_dropout(x, call)
+        if current.silenced is not None and batch_dim is not None and x.shape[batch_dim] > 1:
+            y = _silence(y, batch_dim, current.silenced)
     elif torch.is_grad_enabled():
         y, token = _autograd.dropout_with_token(x, call)
+        if batch_dim is None:
+            token = token.sum(-1, keepdim=True)
     else:
         raise RuntimeError(
             "A learnable dropout ran with gradients off inside arm_loss's closure, so its rate "
             "cannot get the ARM gradient. Pass use_reentrant=False to checkpoint(), and move "
             "torch.no_grad() work out of the closure."
         )
-    current.sites.append(Site(layer, x.shape, call, _rng_position(call.key), token))
+    site = Site(layer, tuple(x.shape), batch_dim, call, _rng_position(call.key), token)
+    current.last = _Link(current.last, site)
     return y
 
 
@@ -87,8 +128,11 @@ def dropout(
     keep_logit: Tensor | float,
     logit_shape: tuple[int, ...],
     channels: bool,
+    batch_dim: int | None = 0,
 ) -> Tensor:
     """Mask ``x``. A float ``keep_logit`` is a frozen rate, which the passes treat as any noise."""
+    call = prepare(x, keep_logit, logit_shape, channels)
     if isinstance(keep_logit, float) or state.current is None:
-        return _autograd.dropout(x, prepare(x, keep_logit, logit_shape, channels))
-    return _dropout_in_pass(layer, x, keep_logit, logit_shape, channels)
+        return _autograd.dropout(x, call)
+    hold = isinstance(keep_logit, nn.Parameter) and not keep_logit.requires_grad
+    return _dropout_in_pass(state.current, layer, x, call, batch_dim, hold)

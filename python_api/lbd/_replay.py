@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from lbd._layers import BernoulliDropout
+
+_CPU = torch.device("cpu")
 
 
 def _accelerators(modules: Sequence[nn.Module]) -> set[torch.device]:
@@ -19,6 +22,11 @@ def _accelerators(modules: Sequence[nn.Module]) -> set[torch.device]:
     if torch.cuda.is_initialized():
         devices.add(torch.device("cuda", torch.cuda.current_device()))
     return {device for device in devices if device.type not in ("cpu", "meta")}
+
+
+def rng_states(modules: Sequence[nn.Module]) -> dict[torch.device, Tensor]:
+    states = {d: torch.get_device_module(d).get_rng_state(d) for d in _accelerators(modules)}
+    return {_CPU: torch.get_rng_state(), **states}
 
 
 def _lend_copies(owners: Sequence[nn.Module]) -> None:
@@ -52,8 +60,11 @@ def traceless(modules: Sequence[nn.Module]) -> Iterator[None]:
     # What is computed without gradients must not be served from a cache to the pass with them.
     mappings.append(parametrize._cache)
     saved = [(mapping, dict(mapping.items())) for mapping in mappings]
-    cpu_rng = torch.get_rng_state()
-    rngs = [(d, torch.get_device_module(d).get_rng_state(d)) for d in _accelerators(modules)]
+    # DDP sends rank 0's buffers in the forward pass that follows one with gradients. The copies
+    # must not use that turn up.
+    wrappers = [m for m in modules if isinstance(m, DistributedDataParallel)]
+    turns = [wrapper.require_forward_param_sync for wrapper in wrappers]
+    rngs = rng_states(modules)
     try:
         with torch.no_grad():
             _lend_copies(owners)
@@ -61,7 +72,9 @@ def traceless(modules: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for mapping, contents in saved:
             _restore(mapping, contents)
+        for wrapper, turn in zip(wrappers, turns, strict=True):
+            wrapper.require_forward_param_sync = turn
         torch.clear_autocast_cache()
-        torch.set_rng_state(cpu_rng)
-        for device, rng in rngs:
+        torch.set_rng_state(rngs.pop(_CPU))
+        for device, rng in rngs.items():
             torch.get_device_module(device).set_rng_state(rng, device)

@@ -13,8 +13,8 @@ R = TypeVar("R")
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     """Make ``function`` a graph break, as ``torch.compiler.disable`` does.
 
-    That would import the compiler, a second or so, along with this package. Code that makes or
-    takes tokens needs this: a compiled backward turns a missing gap into a gap of zero.
+    That would import the compiler, a second or so, along with this package. Code that hands
+    tokens to its caller needs this: a compiled backward turns a missing gap into a gap of zero.
     """
     disabled = torch._disable_dynamo(function)
 

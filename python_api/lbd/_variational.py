@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.common_types import _size_1_t, _size_2_t
 
-from lbd._layers import check_number
+from lbd._layers import NARROW, check_number, forgive_missing, warn_narrowed
 from lbd_kernels import _variational_linear
 from lbd_kernels._sampling import sample
 
@@ -38,6 +38,8 @@ class VariationalLayer(nn.Module):
     weight: Tensor
     bias: Any  # A tensor or None. The stock layers annotate it in different ways.
     log_sigma2: nn.Parameter
+    _output_dim: ClassVar[int] = 0  # Of the weight.
+    _stock_class: type[nn.Module] | None = None  # What it was before convert.
 
     def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -72,6 +74,24 @@ class VariationalLayer(nn.Module):
         if hasattr(self, "log_sigma2"):  # The stock constructor calls this before it exists.
             nn.init.constant_(self.log_sigma2, self._init_log_sigma2)
 
+    def _start_unpruned(self) -> None:
+        """Give the weights their starting variance, or less where that would prune one."""
+        weight, start = self.weight.detach().to(self.log_sigma2.dtype), self._init_log_sigma2
+        log_sigma2 = (2 * weight.abs().log() + min(self._threshold - 1, 200)).clamp(-80, start)
+        if not self.group_sparsity:  # A zero is the same pruned or not.
+            log_sigma2 = log_sigma2.masked_fill(weight == 0, start)
+        if self.log_sigma2.is_meta and not weight.is_meta:
+            self.log_sigma2 = nn.Parameter(log_sigma2, self.log_sigma2.requires_grad)
+        else:
+            self.log_sigma2.detach().copy_(log_sigma2)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        state, prefix, _, _, missing_keys, *_ = args
+        converted = self._stock_class is not None and prefix + "weight" in state
+        if converted and forgive_missing([prefix + "log_sigma2"], missing_keys):
+            self._start_unpruned()
+
     @property
     def threshold(self) -> float:
         """Weights whose ``log_alpha`` is above this are zero in ``eval()``."""
@@ -86,7 +106,7 @@ class VariationalLayer(nn.Module):
         weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
         if not self.group_sparsity:
             return weight.abs(), log_sigma2
-        within = tuple(range(1, weight.dim()))
+        within = tuple(d for d in range(weight.dim()) if d != self._output_dim)
         return (
             torch.linalg.vector_norm(weight, dim=within, keepdim=True),
             log_sigma2.logsumexp(within, keepdim=True),
@@ -106,17 +126,22 @@ class VariationalLayer(nn.Module):
         log_alpha = self._log_alpha(self.weight.detach(), self.log_sigma2.detach())
         return log_alpha > (self._threshold if threshold is None else threshold)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _mean_weight(self, prune: bool) -> Tensor:
         weight = self.weight
-        if not self.training or self.prune_in_training:
-            # As _pruned(), but in floats: on a CPU, masks of booleans are far slower.
-            pruned = self._log_alpha(weight.detach(), self.log_sigma2.detach()).gt_(self._threshold)
-            weight = weight * (1 - pruned).to(weight.dtype)
+        if not prune:
+            return weight
+        # As _pruned(), but in floats: on a CPU, masks of booleans are far slower.
+        pruned = self._log_alpha(weight.detach(), self.log_sigma2.detach()).gt_(self._threshold)
+        return weight * (1 - pruned).to(weight.dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
         if self.training:
-            return self._sample(input, weight)
-        return self._map(input, weight, self.bias)
+            return self._sample(input, self._mean_weight(self.prune_in_training))
+        return self._map(input, self._mean_weight(True), self.bias)
 
     def _sample(self, input: Tensor, weight: Tensor) -> Tensor:
+        if self.log_sigma2.dtype in NARROW:
+            warn_narrowed("log_sigma2", self.log_sigma2)
         mean = self._map(input, weight, self.bias)
         # In float16 the square of 256 overflows, and a variance of exp(-18) is zero.
         narrow = mean.dtype == torch.float16
@@ -198,9 +223,26 @@ class VariationalLinear(VariationalLayer, nn.Linear):
 
     def _sample(self, input: Tensor, weight: Tensor) -> Tensor:
         log_sigma2 = self.log_sigma2
-        if _variational_linear.fits(input, weight, log_sigma2):
+        if _variational_linear.fits(input, weight, log_sigma2) and weight.dtype not in NARROW:
             return _variational_linear.linear(input, weight, log_sigma2, self.bias)
         return super()._sample(input, weight)
+
+
+class TransposedVariationalLinear(VariationalLayer):
+    """What convert makes of GPT-2's ``Conv1D``, a linear layer with weights ``(inputs, outputs)``."""
+
+    _output_dim = 1
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+        nn.init.zeros_(self.bias)
+        nn.init.constant_(self.log_sigma2, self._init_log_sigma2)
+
+    def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight.t(), bias)
+
+    def extra_repr(self) -> str:
+        return f"nf={self.nf}, nx={self.nx}{super().extra_repr()}"
 
 
 class _VariationalConv(VariationalLayer):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from lbd import _passes
-from lbd._losses import check_losses
+from lbd._losses import check_type, fit, misfit
 from lbd._uncompiled import uncompiled
 from lbd_kernels import _autograd, _call
 
@@ -137,7 +137,11 @@ def pair_loss(losses: Tensor, antithetic_losses: Tensor, tokens: Sequence[Tensor
             "Write pair_loss(losses, antithetic_losses, [token, ...])."
         )
     for branch in (losses, antithetic_losses):
-        check_losses("pair_loss", branch, (len(token) for token in tokens))
+        check_type("pair_loss", branch)
+        for token in tokens:
+            if not fit(branch, len(token)):
+                hint = "If dimension 0 of a dropout's input is not the batch, pass the mean loss."
+                raise misfit("pair_loss", branch, len(token), hint)
     if losses.shape != antithetic_losses.shape:
         raise ValueError(
             f"pair_loss got losses of shape {tuple(losses.shape)} from one branch and "
