@@ -36,7 +36,8 @@ $(VENV)/.installed: $(VENV)/.torch $(SOURCES)
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
+# torch is named again, or the newest torchvision would bring another.
 $(VENV)/.extra-%: $(VENV)/.torch $(SOURCES)
 	rm -f lbd_kernels/*.so
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$*]'
 	touch $@ $(VENV)/.installed

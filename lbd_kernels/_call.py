@@ -22,7 +22,7 @@ class Call(NamedTuple):
     backend: Backend | None  # None while traced
 
     def with_examples_along(self, dim: int, size: int) -> "Call":
-        """Return the call with its examples along another dimension than 0. The mask is the same."""
+        """Return the call with its examples along another dimension. The mask is the same."""
         old = self.layout
         layout = Layout(old.numel, old.features, old.inner, size, old.strides[dim], 0, old.strides)
         return Call(self.keep_logit, self.key, layout, self.backend)

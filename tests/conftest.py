@@ -16,6 +16,23 @@ ROOT = Path(__file__).parent.parent
 INSTRUCTION_SETS = ["avx512", "avx512-emulated", "avx2", "portable"]
 
 
+def import_torchvision():
+    """timm and transformers import it. Built for CUDA, it cannot load its operators beside a CPU
+    build of torch, and then fails for want of two of them. No test uses either.
+    """
+    try:
+        import torchvision
+    except ModuleNotFoundError:
+        pass
+    except RuntimeError:
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+        import torchvision  # noqa: F401
+
+
+import_torchvision()
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

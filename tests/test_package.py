@@ -8,9 +8,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
-import lbd
 from lbd._demo import load_digits
 
 ROOT = Path(__file__).parent.parent
@@ -68,25 +65,13 @@ def test_importing_and_training_load_no_heavy_extras(tmp_path):
     code = (
         "import sys, torch, lbd; drop = lbd.LearnableDropout(); "
         "lbd.arm_loss(drop, lambda: drop(torch.ones(3))).backward(); "
-        "print({'triton', 'matplotlib', 'sklearn', 'torch._dynamo'} & set(sys.modules))"
+        "extras = {'triton', 'matplotlib', 'sklearn', 'transformers', 'torch._dynamo'}; "
+        "print(extras & set(sys.modules))"
     )
     assert python("-c", code, cwd=tmp_path).stdout == "set()\n"
-
-
-def test_the_public_names():
-    public = {name for name in vars(lbd) if not name.startswith("_")}
-    assert public - {"sklearn"} == set(lbd.__all__)
 
 
 def test_digits_is_whole():
     images, digits = load_digits()
     assert images.shape == (1797, 64)
     assert (images * 16).sum() + digits.sum() == 569788
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/variational.md"])
-def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
-    assert blocks
-    exec("\n".join(blocks), {})

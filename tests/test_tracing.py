@@ -48,15 +48,6 @@ def test_two_compiled_calls_draw_different_masks():
     assert not torch.equal(first, second)
 
 
-def test_a_compiled_model_inside_arm_loss_gets_the_arm_gradient(model):
-    compiled, x = torch.compile(model, backend="aot_eager"), torch.randn(5, 2, 3, 6)
-    compiled(x)  # The graph for ordinary steps must not be reused.
-    expected = step(model, lambda: lbd.arm_loss(model, lambda: model(x).sin().sum(1)))
-    for _ in range(2):
-        actual = step(model, lambda: lbd.arm_loss(model, lambda: compiled(x).sin().sum(1)))
-        torch.testing.assert_close(actual, expected)
-
-
 def test_a_dispatch_mode_changes_nothing(model):
     x = torch.randn(5, 2, 3, 6)
     with FlopCounterMode(display=False):

@@ -1,8 +1,11 @@
 """Dropout that learns its own rates, on fused kernels."""
 
-from lbd import functional
+from lbd import functional, integrations, metrics
 from lbd._arm import arm_loss
 from lbd._backend import backend, use_backend
+from lbd._conversion.convert import convert
+from lbd._conversion.revert import revert
+from lbd._conversion.storage import load_conversion, save_conversion
 from lbd._kl import kl_divergence
 from lbd._layers import (
     LearnableDropout,
@@ -11,6 +14,7 @@ from lbd._layers import (
     LearnableDropout3d,
 )
 from lbd._optim import param_groups
+from lbd._predict import mc_predict
 from lbd._pruning.inputs import skip_unused_inputs
 from lbd._pruning.prune import prune, sparsity
 from lbd._pruning.storage import load_pruned, save_pruned
@@ -26,11 +30,18 @@ __all__ = [
     "VariationalLinear",
     "arm_loss",
     "backend",
+    "convert",
     "functional",
+    "integrations",
     "kl_divergence",
+    "load_conversion",
     "load_pruned",
+    "mc_predict",
+    "metrics",
     "param_groups",
     "prune",
+    "revert",
+    "save_conversion",
     "save_pruned",
     "skip_unused_inputs",
     "sparsity",

@@ -27,12 +27,11 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
     dropout does not: do it beforehand, and it is not repeated.
 
     Args:
-        model: The module that holds every buffer that the closure may update. If the closure
-            calls a ``DistributedDataParallel`` wrapper, pass that.
+        model: The module that holds every buffer that the closure may update.
         closure: Returns one loss per example, shape ``(batch,)``, or a scalar. Per-example losses
             give a far less noisy gradient, but need each layer's ``batch_dim`` to be right, and
             examples that do not interact after a mask. If shapes alone cannot confirm a layer's
-            ``batch_dim``, its first step runs the closure a few more times to test it.
+            ``batch_dim``, its first step runs the closure three more times to test it.
 
     Example:
         >>> import lbd
@@ -61,12 +60,12 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
                 "Run one batch through the model beforehand."
             )
 
-    with traceless(modules), Pass(antithetic=True) as first:
+    with traceless(modules), Pass(antithetic=True).keep_turns(modules) as first:
         result = closure()
     first_sites = first.sites
     # Copies, because a CUDA graph reuses the memory of its outputs.
     antithetic_losses = _losses_of(model, first_sites, result).clone()
-    first_keys = _compiled_keys(first_sites)
+    first_keys = _stack_keys(first_sites) if _any_compiled(first_sites) else None
     check_dimensions(model, modules, closure, first_sites, antithetic_losses)
 
     watched = modules if antithetic_losses.numel() > 1 else ()
@@ -74,7 +73,7 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
         result = closure()
     sites = second.sites
     _check_same_calls(model, first_sites, sites)
-    _check_same_keys(first_keys, _compiled_keys(sites))
+    _check_same_keys(first_sites, first_keys, sites)
     losses = _losses_of(model, sites, result)
     if losses.shape != antithetic_losses.shape:
         raise ValueError(
@@ -97,15 +96,19 @@ def _losses_of(model: nn.Module, sites: Sequence[Site], result: object) -> Tenso
     return losses
 
 
-def _compiled_keys(sites: Sequence[Site]) -> Tensor | None:
-    keys = [site.call.key for site in sites if site.rng_position is None]
-    return torch.stack([key.to(keys[0].device) for key in keys]) if keys else None
+def _any_compiled(sites: Sequence[Site]) -> bool:
+    return any(site.rng_position is None for site in sites)
 
 
-def _check_same_keys(first: Tensor | None, second: Tensor | None) -> None:
-    if first is not None and second is not None:
+def _stack_keys(sites: Sequence[Site]) -> Tensor:
+    return torch.stack([site.call.key.to(sites[0].call.key.device) for site in sites])
+
+
+def _check_same_keys(first: Sequence[Site], keys: Tensor | None, second: Sequence[Site]) -> None:
+    """Compiled calls have no ``rng_position`` to compare, so their keys must do."""
+    if keys is not None or _any_compiled(second):
         torch._assert_async(  # On a GPU, comparing them here would wait for it.
-            (first == second).all(),
+            _stack_keys(second).eq(_stack_keys(first) if keys is None else keys).all(),
             "The compiled model drew different random numbers in the closure's two passes. Set "
             "torch._inductor.config.fallback_random = True, or run a step uncompiled to see why.",
         )
@@ -133,12 +136,7 @@ def _check_same_calls(model: nn.Module, first: Sequence[Site], second: Sequence[
             )
 
     for a, b in zip(first, second, strict=True):
-        if a.rng_position != b.rng_position:
-            if a.rng_position is None or b.rng_position is None:
-                raise RuntimeError(
-                    f"{name(a)} was compiled in only one of the closure's two passes. Raise "
-                    "torch._dynamo.config.recompile_limit, or leave the model uncompiled."
-                )
+        if a.rng_position != b.rng_position and None not in (a.rng_position, b.rng_position):
             raise RuntimeError(
                 f"The closure's two passes drew different random numbers before {name(a)}. "
                 "Something draws an amount that depends on the masks, as nn.RReLU does, or only "

@@ -1,7 +1,7 @@
 """Checking that each example's loss is credited to its own masks.
 
 The size of a dropout's batch dimension nearly always shows a wrong one. If another dimension has
-that size too, an experiment decides: dropping half of the examples must leave the rest as they were.
+that size too, an experiment decides: dropping half of the examples must not affect the rest.
 """
 
 import weakref
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from lbd._batch_norm import using_batch_statistics
 from lbd._layers import name_in
 from lbd._losses import fit, misfit
-from lbd._modes import modes
+from lbd._modes import eagerly, modes
 from lbd._passes import Pass, Site
 from lbd._replay import traceless
 from lbd._sharding import world_size
+from lbd._uncompiled import uncompiled
 
 _CURE = (
     "Set its batch_dim, which lbd.convert also takes: 1 for sequence-first tensors, or None if no "
@@ -49,20 +50,17 @@ def _leaks(losses: Tensor, base: Tensor, parity: int) -> bool:
     return bool((change > rounding + change[parity::2].max() / 10)[1 - parity :: 2].any())
 
 
-def _examples_are_apart(
-    modules: Sequence[nn.Module], closure: Callable[[], Tensor], antithetic_losses: Tensor
-) -> bool:
+@uncompiled
+def _examples_are_apart(modules: Sequence[nn.Module], closure: Callable[[], Tensor]) -> bool:
     def run(parity: int | None) -> Tensor:
-        silenced = None if parity is None else torch.tensor(parity, device="cpu")
-        with traceless(modules), Pass(antithetic=True, silenced=silenced):
+        with traceless(modules), Pass(antithetic=True, silenced=parity).keep_turns(modules):
             return closure().clone()
 
     batch_norms = using_batch_statistics(modules)  # They have a warning of their own.
     if any(norm.running_mean is None for norm in batch_norms):
         return True
-    with modes(dict.fromkeys(batch_norms, False)):
-        base = run(None) if batch_norms else antithetic_losses
-        trials = run(0), run(1)
+    with modes(dict.fromkeys(batch_norms, False)), eagerly():  # It is not worth compiling.
+        base, *trials = run(None), run(0), run(1)
     return len(base) < 2 or not any(_leaks(trials[parity], base, parity) for parity in (0, 1))
 
 
@@ -71,12 +69,12 @@ def check_dimensions(
     modules: Sequence[nn.Module],
     closure: Callable[[], Tensor],
     sites: Sequence[Site],
-    antithetic_losses: Tensor,
+    losses: Tensor,
 ) -> None:
     """Raise if a batch dimension has the right size by coincidence. Each layer is checked once."""
-    if not antithetic_losses.dim():
+    if not losses.dim():
         return
-    batch = len(antithetic_losses)
+    batch = len(losses)
     owned = [(model if s.layer is None else s.layer, s) for s in sites if s.batch_dim is not None]
     new = [(owner, site) for owner, site in owned if _settled.get(owner) != site.batch_dim]
     if not new:
@@ -85,7 +83,7 @@ def check_dimensions(
     # A forward pass may communicate, so all ranks must run the same number, whatever their shapes.
     together = world_size() > 1
     experiment = len(new) == len(owned) if together else bool(doubtful)
-    if experiment and not _examples_are_apart(modules, closure, antithetic_losses) and doubtful:
+    if experiment and not _examples_are_apart(modules, closure) and doubtful:
         raise ValueError(
             "One example's masks change another's loss, so per-example losses would give the rates "
             f"a wrong gradient. Either examples interact, or the batch is not dimension "

@@ -117,8 +117,11 @@ class BernoulliDropout(nn.Module):
         if self.keep_logit is not None:
             nn.init.constant_(self.keep_logit, _keep_logit(self._p or self._prior))
             self.prior_logit.fill_(_keep_logit(self._prior))
-            self._widest = self.num_features or 0
-            self.feature_count.fill_(self._widest)
+            self._cover(self.num_features or 0)
+
+    def _cover(self, width: int) -> None:
+        self.feature_count.fill_(width)
+        self._widest = int(width)
 
     @property
     def p(self) -> float:
@@ -182,8 +185,7 @@ class BernoulliDropout(nn.Module):
             warn_narrowed("keep_logit", keep_logit)
         y = _passes.dropout(self, x, keep_logit, shape, self._channel_masks, self._batch_dim)
         if not _passes.is_antithetic() and width > self._widest:
-            self.feature_count.fill_(width)
-            self._widest = int(width)
+            self._cover(width)
         return y
 
     def train(self, mode: bool = True) -> Any:
@@ -223,7 +225,9 @@ class BernoulliDropout(nn.Module):
         self._widest = self._count_features()
         if self._origin and not self.keep_logit.is_meta:
             _, prefix, _, _, missing_keys, *_ = args
-            forgive_missing([prefix + name for name in ("keep_logit", *self._buffers)], missing_keys)
+            forgive_missing(
+                [prefix + name for name in ("keep_logit", *self._buffers)], missing_keys
+            )
 
     def _count_features(self) -> int:
         return 0 if self.feature_count.is_meta else int(self.feature_count)

@@ -4,10 +4,12 @@
 """
 
 import threading
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lbd_kernels import _autograd
 from lbd_kernels._call import Call, prepare
@@ -41,10 +43,20 @@ class Pass:
         silenced: 0 or 1, to drop all of the even or of the odd examples as well.
     """
 
-    def __init__(self, antithetic: bool, silenced: Tensor | None = None) -> None:
+    def __init__(self, antithetic: bool, silenced: int | None = None) -> None:
         self.antithetic = antithetic
         self.silenced = silenced
         self.last = _Link(None, None)
+        self._turns: dict[DistributedDataParallel, bool] = {}
+
+    def keep_turns(self, modules: Iterable[nn.Module | None]) -> "Pass":
+        """DDP sends rank 0's buffers in the forward pass that follows one with gradients. A pass
+        on copies of the buffers must not use that turn up.
+        """
+        for module in modules:
+            if isinstance(module, DistributedDataParallel):
+                self._turns.setdefault(module, module.require_forward_param_sync)
+        return self
 
     @property
     def sites(self) -> list[Site]:
@@ -60,6 +72,8 @@ class Pass:
 
     def __exit__(self, *exception: object) -> None:
         state.current = None
+        for wrapper, turn in self._turns.items():
+            wrapper.require_forward_param_sync = turn
 
 
 class _State(threading.local):
@@ -82,11 +96,6 @@ def _rng_position(key: Tensor) -> int | None:
     return int(key)
 
 
-def _silence(y: Tensor, batch_dim: int, parity: Tensor) -> Tensor:
-    kept = torch.arange(y.shape[batch_dim], device=y.device) % 2 != parity
-    return y * kept.view((-1,) + (1,) * (y.dim() - 1 - batch_dim))
-
-
 def _dropout_in_pass(
     current: Pass, layer: nn.Module | None, x: Tensor, call: Call, batch_dim: int | None, hold: bool
 ) -> Tensor:
@@ -105,8 +114,10 @@ def _dropout_in_pass(
         y = _autograd.dropout(x, call)
     elif current.antithetic:
         y = _autograd.antithetic_dropout(x, call)
+        if not torch.compiler.is_dynamo_compiling():  # arm_loss may have been given what it wraps.
+            current.keep_turns([DistributedDataParallel._active_ddp_module])
         if current.silenced is not None and batch_dim is not None and x.shape[batch_dim] > 1:
-            y = _silence(y, batch_dim, current.silenced)
+            y.transpose(0, batch_dim)[current.silenced :: 2] = 0
     elif torch.is_grad_enabled():
         y, token = _autograd.dropout_with_token(x, call)
         if batch_dim is None:

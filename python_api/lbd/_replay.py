@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from lbd._layers import BernoulliDropout
@@ -60,10 +59,6 @@ def traceless(modules: Sequence[nn.Module]) -> Iterator[None]:
     # What is computed without gradients must not be served from a cache to the pass with them.
     mappings.append(parametrize._cache)
     saved = [(mapping, dict(mapping.items())) for mapping in mappings]
-    # DDP sends rank 0's buffers in the forward pass that follows one with gradients. The copies
-    # must not use that turn up.
-    wrappers = [m for m in modules if isinstance(m, DistributedDataParallel)]
-    turns = [wrapper.require_forward_param_sync for wrapper in wrappers]
     rngs = rng_states(modules)
     try:
         with torch.no_grad():
@@ -72,8 +67,6 @@ def traceless(modules: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for mapping, contents in saved:
             _restore(mapping, contents)
-        for wrapper, turn in zip(wrappers, turns, strict=True):
-            wrapper.require_forward_param_sync = turn
         torch.clear_autocast_cache()
         torch.set_rng_state(rngs.pop(_CPU))
         for device, rng in rngs.items():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def world_size() -> int:
@@ -15,6 +15,10 @@ def world_size() -> int:
 def is_sharded(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and seldom needed.
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_fsdp(model: nn.Module) -> bool:
+    return any(hasattr(module, "_get_fsdp_state") for module in model.modules())
 
 
 def whole(tensor: Any) -> Tensor:

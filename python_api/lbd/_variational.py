@@ -229,7 +229,7 @@ class VariationalLinear(VariationalLayer, nn.Linear):
 
 
 class TransposedVariationalLinear(VariationalLayer):
-    """What convert makes of GPT-2's ``Conv1D``, a linear layer with weights ``(inputs, outputs)``."""
+    """What convert makes of GPT-2's ``Conv1D``: linear, with weights ``(inputs, outputs)``."""
 
     _output_dim = 1
 

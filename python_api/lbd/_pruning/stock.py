@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from lbd._conversion import swap
 from lbd._layers import BernoulliDropout, name_in
-from lbd._variational import VariationalLayer, in_format_of
+from lbd._variational import TransposedVariationalLinear, VariationalLayer, in_format_of
 
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _HOOKS = (
     "_forward_hooks",
     "_forward_hooks_always_called",
@@ -27,6 +27,10 @@ def _thresholded(layer: VariationalLayer, threshold: float | None) -> nn.Module:
     stock: nn.Module
     if isinstance(layer, nn.Linear):  # On the meta device, building draws no random numbers.
         stock = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    elif isinstance(layer, TransposedVariationalLinear):
+        assert layer._stock_class is not None
+        with torch.device("meta"):
+            stock = layer._stock_class(layer.nf, layer.nx)
     else:
         names = "in_channels out_channels kernel_size stride padding dilation groups padding_mode"
         options = {name: getattr(layer, name) for name in names.split()}
@@ -81,13 +85,14 @@ def stock_copy(model: nn.Module, threshold: float | None = None) -> nn.Module:
             with torch.enable_grad():  # So that a parametrised weight shows requires_grad.
                 stock = _thresholded(frozen, threshold)
         else:
-            kind = next(kind for kind in _DROPOUTS if isinstance(layer, kind))
-            rates = layer.drop_prob
-            stock = kind(
-                layer.p if layer.keep_logit is None or rates.is_meta else float(rates.mean())
-            )
+            kind = next(kind for kind in swap.DROPOUTS if isinstance(layer, kind))
+            stock = kind(swap.mean_rate(layer))
         for name in _HOOKS:
-            getattr(stock, name).update(getattr(layer, name))
+            hooks = getattr(layer, name).items()
+            getattr(stock, name).update((k, v) for k, v in hooks if v not in swap.HOOKS)
         replacements[id(layer)] = stock
     # As deepcopy's memo, these replace every reference to a layer, aliases included.
-    return copy.deepcopy(model, replacements).eval()
+    small = copy.deepcopy(model, replacements).eval()
+    for owner in list(small.modules()):
+        swap.detach_all(owner)
+    return small

@@ -7,28 +7,20 @@ to a few bytes, so its size follows the number of weights that are left.
 import gzip
 import io
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lbd._files import check_arguments, write_whole
 from lbd._pruning import surgery
 from lbd._pruning.inputs import is_gathering
 from lbd._pruning.operations import LAYERS, NORMS
 from lbd._pruning.stock import require_stock, stock_copy
 
 _FORMAT = 1
-
-
-def _check_arguments(caller: str, model: object, path: object) -> None:
-    if not isinstance(model, nn.Module) or not isinstance(path, str | os.PathLike):
-        raise TypeError(
-            f"{caller} needs a module and a path, but got {type(model).__name__} and "
-            f"{type(path).__name__}. Call it as {caller}(model, 'model.pt.gz'), and note that "
-            "prune returns a pair: small, report = lbd.prune(model)."
-        )
+_HINT = " Note that prune returns a pair: small, report = lbd.prune(model)."
 
 
 def save_pruned(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -36,7 +28,7 @@ def save_pruned(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     Nothing is rounded. An existing file is replaced only once the new one is whole.
     """
-    _check_arguments("save_pruned", model, path)
+    check_arguments("save_pruned", model, path, _HINT)
     require_stock("save_pruned", model)
     if any(map(is_gathering, model.modules())):
         raise ValueError(
@@ -45,15 +37,7 @@ def save_pruned(model: nn.Module, path: str | os.PathLike[str]) -> None:
         )
     contents = io.BytesIO()
     torch.save({"format": _FORMAT, "state_dict": model.state_dict()}, contents)
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: its folder does not exist. Create it first.")
-    scratch = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        scratch.write_bytes(gzip.compress(contents.getbuffer(), compresslevel=6, mtime=0))
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
+    write_whole(path, gzip.compress(contents.getbuffer(), compresslevel=6, mtime=0))
 
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -123,7 +107,7 @@ def load_pruned(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
         >>> torch.equal(loaded[0].weight, small[0].weight)
         True
     """
-    _check_arguments("load_pruned", model, path)
+    check_arguments("load_pruned", model, path, _HINT)
     with torch.inference_mode(False):
         state = _read(path)
         small = stock_copy(model)

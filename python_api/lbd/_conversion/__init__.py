@@ -1,0 +1,1 @@
+"""Swapping lbd's layers into a model and out again."""

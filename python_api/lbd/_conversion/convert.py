@@ -1,0 +1,257 @@
+"""``convert``: choosing the sites, and the layer for each."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from lbd._conversion import swap
+from lbd._conversion.features import Input, default_width, per_feature_options
+from lbd._conversion.install import check_model, install_dropout, install_variational
+from lbd._conversion.observe import observe
+from lbd._conversion.report import ConversionReport
+from lbd._conversion.sites import (
+    Site,
+    block_split_ties,
+    default_batch_dim,
+    dropout_sites,
+    variational_sites,
+)
+from lbd._conversion.tree import Selector, Tree, selectors
+from lbd._layers import check_number
+from lbd._variational import VariationalLinear
+
+_LAYER_OPTIONS: dict[str, dict[str, Any]] = {
+    "learnable": {"prior": None},
+    "frozen": {},
+    "variational": dict(VariationalLinear.__init__.__kwdefaults__ or {}),
+}
+_AUTOMATIC: Any = "auto"
+
+
+def _check_options(to: str, given: dict[str, bool], layer_options: Mapping[str, Any]) -> None:
+    if not isinstance(to, str) or to not in _LAYER_OPTIONS:
+        raise ValueError(f'to must be "learnable", "frozen" or "variational", but got {to!r}.')
+    allowed = {"learnable": set(given), "frozen": {"insert", "p", "batch_dim"}}.get(to, set())
+    for name in given:
+        if given[name] and name not in allowed:
+            raise ValueError(f"{name} does not apply to {to} layers. Leave it out.")
+    for name in layer_options:
+        if name not in _LAYER_OPTIONS[to]:
+            raise ValueError(
+                f"layer_options has {name!r}, but for {to} layers it takes "
+                f"{', '.join(_LAYER_OPTIONS[to]) or 'nothing'}. Leave it out."
+            )
+
+
+def _select(tree: Tree, sites: list[Site], include: Any, exclude: Any) -> None:
+    names = [site.name for site in sites]
+    for option, value, reason in (
+        ("include", include, "include does not name it"),
+        ("exclude", exclude, "exclude names it"),
+    ):
+        if value is not None:
+            named = tree.assign(option, dict.fromkeys(selectors(option, value)), names)
+            for site in sites:
+                if (site.name in named) == (option == "exclude"):
+                    site.obstacle, site.present = reason, False
+
+
+def _dims(tree: Tree, option: str, value: Any, sites: list[Site]) -> dict[str, int | None]:
+    if value == _AUTOMATIC:
+        return {}
+    values = value if isinstance(value, Mapping) else {nn.Module: value}
+    for dim in values.values():
+        if dim is not None and type(dim) is not int:
+            raise TypeError(
+                f"{option} must be an integer, None, or a dict from module names to those, but "
+                f"has {dim!r}."
+            )
+    return tree.assign(option, values, [site.name for site in sites])
+
+
+def _open(sites: list[Site]) -> list[Site]:
+    return [site for site in sites if not site.obstacle and not site.present]
+
+
+def _set_rates(sites: list[Site], p: float | None, learn: bool) -> None:
+    for site in _open(sites):
+        if p is not None and site.origin != "inserted":
+            site.p = p
+        if site.p == 0:
+            site.obstacle = "its rate is 0. Pass p to start it from another"
+        elif site.p == 1 and learn:
+            site.obstacle = "its rate is 1, which cannot be learned"
+
+
+def _block_uncalled(
+    model: nn.Module, sites: list[Site], example_inputs: Any
+) -> dict[str, list[Input]]:
+    """Return what the sites are called on, as far as that is known."""
+    seen = {} if example_inputs is None else observe(model, _open(sites), example_inputs)
+    for site in _open(sites):
+        if example_inputs is None:
+            site.obstacle = site.doubt and f"{site.doubt}. Pass example_inputs to find out"
+        elif not seen[site.name]:
+            site.obstacle = "the model did not call it on the example inputs"
+    return seen
+
+
+def _describe(layer: nn.Module, *notes: str) -> str:
+    return "; ".join(filter(None, [f"{type(layer).__name__}({layer.extra_repr()})", *notes]))
+
+
+def _sort_out_present(tree: Tree, sites: list[Site], to: str) -> dict[str, str]:
+    """Return the layers that already are what was asked for, and block the other lbd layers."""
+    done = {}
+    for site in sites:
+        if site.present:
+            layer = tree.modules[site.name]
+            if to == "variational" or (layer.keep_logit is not None) == (to == "learnable"):
+                done[site.name] = _describe(layer, "it was already")
+            else:
+                site.obstacle = "it is an lbd layer of the other kind. Call lbd.revert first"
+    return done
+
+
+def _convert_dropout(
+    tree: Tree,
+    site: Site,
+    inputs: list[Input],
+    options: dict[str, Any],
+    batch_dim: int | None,
+    feature_dim: Any,
+) -> str:
+    features, note = (
+        ({}, "") if feature_dim is None else per_feature_options(site, inputs, feature_dim)
+    )
+    own = {
+        "p": site.p,
+        "batch_dim": batch_dim if site.kind is nn.Dropout or batch_dim is None else 0,
+        **({"device": inputs[0].device} if inputs else {}),
+    }
+    layer = install_dropout(tree, site, {**options, **features, **own})
+    if inputs and layer.keep_logit is not None and not features:
+        layer._cover(max(default_width(site, x) for x in inputs))  # In case a step skips it.
+    return _describe(layer, "in place of F.dropout" if site.origin == "call" else "", note)
+
+
+def _nothing_found(model: nn.Module, to: str, skipped: dict[str, str]) -> ValueError:
+    cure = (
+        "It needs an nn.Linear, nn.Conv1d or nn.Conv2d."
+        if to == "variational"
+        else 'To add dropout, pass insert={"name.of.a.module": 0.1}.'
+    )
+    reasons = list(skipped.values())
+    lines = [
+        f"\n  {reasons.count(why)} skipped, such as {name!r}, because {why}."
+        for why, name in {why: name for name, why in reversed(skipped.items())}.items()
+    ]
+    return ValueError(
+        f"convert found nothing to make {to} in this {type(model).__name__}. {cure}{''.join(lines)}"
+    )
+
+
+def convert(
+    model: nn.Module,
+    to: str,
+    *,
+    example_inputs: Any = None,
+    include: Selector | Iterable[Selector] | None = None,
+    exclude: Selector | Iterable[Selector] | None = None,
+    insert: Mapping[Selector, float | nn.Module] | None = None,
+    p: float | None = None,
+    per_feature: bool = False,
+    batch_dim: int | Mapping[Selector, int | None] | None = _AUTOMATIC,
+    feature_dim: int | Mapping[Selector, int | None] | None = _AUTOMATIC,
+    layer_options: Mapping[str, Any] | None = None,
+) -> ConversionReport:
+    """Swap lbd's layers into a model, in place, and return a printable report of every site.
+
+    The model keeps its checkpoint keys, ``eval()`` outputs, devices, hooks, tied weights and shared
+    modules, and a plain checkpoint still loads into it. If anything fails, or no site is found, the
+    model is left as it was. Build the optimiser, and wrap the model for DDP or FSDP2, afterwards.
+
+    Modules are selected by class, or by name: ``*`` matches within one part of a dotted name, and
+    ``**`` any number of parts. Except in ``insert``, a module stands for all that is inside it.
+
+    Args:
+        model: Any module.
+        to: ``"learnable"`` or ``"frozen"`` converts dropout layers and the ``F.dropout`` calls in
+            modules' methods. ``"variational"`` converts linear and convolution layers.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments to run the
+            model on, leaving no trace. They show which sites are called. Without them, sites that
+            may not be are skipped.
+        include: Convert only these modules.
+        exclude: Leave these modules alone.
+        insert: Adds dropout after modules. It maps each to a rate, or to a stock layer such as
+            ``nn.Dropout2d(0.1)``.
+        p: The rate to start all existing sites from. By default each keeps its own, and those at 0
+            are skipped.
+        per_feature: Learn a rate for each feature, and not one per site. Needs ``example_inputs``.
+        batch_dim: The layers' ``batch_dim``, or a dict from modules to theirs. By default it is 1
+            in torch's sequence-first layers and 0 elsewhere.
+        feature_dim: With ``per_feature``, the layers' ``dim``, or a dict from modules to theirs;
+            None gives one rate. By default it follows the layer that produced the input.
+        layer_options: For the new layers: ``prior``, or those of :class:`VariationalLinear`.
+
+    Returns:
+        A report, whose ``converted`` maps names to what they now are, and whose ``skipped`` maps
+        names to reasons.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 2), nn.Dropout(0))
+        >>> convert(model, "learnable")
+        Sites: 1 converted, 1 skipped.
+          1: LearnableDropout(p=0.2)
+        Skipped, because its rate is 0. Pass p to start it from another:
+          3
+    """
+    check_model("convert", model)
+    given = {
+        "insert": insert is not None,
+        "p": p is not None,
+        "per_feature": bool(per_feature),
+        "batch_dim": batch_dim != _AUTOMATIC,
+        "feature_dim": feature_dim != _AUTOMATIC,
+    }
+    _check_options(to, given, layer_options or {})
+    if insert is not None and not isinstance(insert, Mapping):
+        raise TypeError(f'insert must be a dict, such as {{"fc1": 0.1}}, but got {insert!r}.')
+    if per_feature and example_inputs is None:
+        raise ValueError("per_feature needs to see each site's width. Pass example_inputs too.")
+    if given["feature_dim"] and not per_feature:
+        raise ValueError("feature_dim applies to a rate per feature. Pass per_feature=True too.")
+    if p is not None and not 0 < (p := check_number("p", p)) < 1:
+        raise ValueError(f"p must be strictly between 0 and 1, but got {p}. Try 0.1.")
+
+    tree, options = Tree(model), {**_LAYER_OPTIONS[to], **(layer_options or {})}
+    sites = variational_sites(tree) if to == "variational" else dropout_sites(tree, insert or {})
+    _select(tree, sites, include, exclude)
+    batch_dims = _dims(tree, "batch_dim", batch_dim, sites)
+    feature_dims = _dims(tree, "feature_dim", feature_dim, sites)
+    converted = _sort_out_present(tree, sites, to)
+    if to != "variational":
+        _set_rates(sites, p, to == "learnable")
+    seen = _block_uncalled(model, sites, example_inputs)
+    if to == "variational":
+        block_split_ties(tree, sites)
+    skipped, chosen = {site.name: site.obstacle for site in sites if site.obstacle}, _open(sites)
+    if not chosen and not converted:
+        raise _nothing_found(model, to, skipped)
+
+    with swap.all_or_nothing(model):
+        if to == "variational":
+            install_variational(tree, {site.name: options for site in chosen})
+            converted |= {site.name: _describe(tree.modules[site.name]) for site in chosen}
+        else:
+            for site in chosen:
+                converted[site.name] = _convert_dropout(
+                    tree,
+                    site,
+                    seen.get(site.name, []),
+                    {**options, "learn": to == "learnable"},
+                    batch_dims.get(site.name, default_batch_dim(tree, site.name)),
+                    feature_dims.get(site.name, _AUTOMATIC) if per_feature else None,
+                )
+    return ConversionReport(converted, skipped)

@@ -1,0 +1,72 @@
+"""``revert``."""
+
+import torch
+from torch import Tensor, nn
+
+from lbd._conversion import swap
+from lbd._conversion.install import check_model
+from lbd._conversion.report import ConversionReport
+from lbd._conversion.tree import Tree
+from lbd._layers import BernoulliDropout, name_in
+from lbd._variational import TransposedVariationalLinear, VariationalLayer
+
+
+def _check_revertible(model: nn.Module, layer: nn.Module) -> None:
+    known = type(layer) in (*swap.STOCK, TransposedVariationalLinear)
+    hooked = isinstance(layer, VariationalLayer) and "weight" not in layer._parameters
+    if not known or hooked or "forward" in vars(layer):
+        raise TypeError(
+            f"{name_in(model, layer)} has been subclassed, parametrised or given another forward, "
+            "so no stock layer can stand in for it. Undo that first."
+        )
+
+
+def _pruned_weights(model: nn.Module) -> dict[Tensor, Tensor]:
+    """Return the mask of each variational weight, unless zeroing it would change another module."""
+    layers = (
+        m for m in model.modules() if isinstance(m, VariationalLayer) and not m.weight.is_meta
+    )
+    own = {layer: layer._pruned().expand_as(layer.weight) for layer in layers}
+    masks = {layer.weight: mask for layer, mask in own.items() if mask.any()}
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            if weight in masks and not (module in own and torch.equal(own[module], masks[weight])):
+                raise ValueError(
+                    f"{name_in(model, module)} shares a weight with a variational layer that "
+                    "prunes it differently, so one stock weight cannot serve both. Untie them."
+                )
+    return masks
+
+
+def revert(model: nn.Module) -> ConversionReport:
+    """Turn every lbd layer back into a stock one, in place, and return a printable report.
+
+    The model keeps its ``eval()`` outputs, and no longer needs lbd. A dropout layer takes its mean
+    learned rate. Inserted dropout is removed, and ``F.dropout`` calls go back to the model's own
+    rates. Pruned weights become zeros. If anything fails, the model is left as it was.
+
+    Example:
+        >>> import lbd
+        >>> model = nn.Sequential(nn.Linear(4, 8), lbd.LearnableDropout(0.2))
+        >>> revert(model).converted
+        {'1': 'Dropout(p=0.2, inplace=False)'}
+    """
+    check_model("revert", model)
+    tree, done = Tree(model), {}
+    layers = [m for m in tree.names if isinstance(m, BernoulliDropout | VariationalLayer)]
+    for layer in layers:
+        _check_revertible(model, layer)
+    masks = _pruned_weights(model)
+    with swap.all_or_nothing(model):
+        for layer in layers:
+            name, origin = tree.names[layer][0], getattr(layer, "_origin", None)
+            if name and origin in ("call", "inserted"):
+                swap.detach_all(tree.ancestors(name)[0])
+                done[name] = "F.dropout" if origin == "call" else "removed"
+            else:
+                swap.to_stock(layer)
+                done[name] = f"{type(layer).__name__}({layer.extra_repr()})"
+    with torch.no_grad():
+        for weight, mask in masks.items():
+            weight.masked_fill_(mask, 0)
+    return ConversionReport(done, {})

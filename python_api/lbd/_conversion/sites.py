@@ -1,0 +1,207 @@
+"""Finding the places that could be converted, and what stands in the way of each."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.utils import parametrize
+
+from lbd._conversion import bytecode, calls
+from lbd._conversion.swap import DROPOUTS, INSERTED, variational_class
+from lbd._conversion.tree import Tree, join, selectors
+from lbd._layers import BernoulliDropout, check_number
+from lbd._variational import VariationalLayer
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_RUNS_CHILDREN = "its module runs all of its children, and would run a new one too"
+
+
+@dataclasses.dataclass
+class Site:
+    name: str
+    origin: str  # "module", "call" or "inserted"
+    kind: type = nn.Module  # The stock class that is there, or that would be put there.
+    p: float = 0.0
+    obstacle: str | None = None
+    doubt: str | None = None  # An obstacle, unless example inputs show that the site is called.
+    present: bool = False  # It is an lbd layer already.
+
+
+def _uses(tree: Tree, name: str) -> set[str]:
+    """Return what the modules that hold this one read from it. "" stands for a call."""
+    found: set[str] = set()
+    for alias in filter(None, tree.aliases(name)):
+        parent, attribute = tree.ancestors(alias)[0], alias.rpartition(".")[2]
+        found |= bytecode.uses(type(parent)).get(attribute, {""})
+    return found
+
+
+def _only_read(tree: Tree, name: str) -> str | None:
+    uses = _uses(tree, name)
+    if "weight" in uses and "" not in uses:
+        return "its parent reads its weight and does not call it"
+    return None
+
+
+def _runs_children(module: nn.Module) -> bool:
+    forward = (m.body for m in bytecode.methods(type(module)) if m.name == "forward")
+    return isinstance(module, _CONTAINERS) or any(
+        chain[0] == bytecode.self_name(body) and chain[1] in ("children", "named_children")
+        for body in forward
+        for chain in bytecode.chains(body)
+        if len(chain) > 1
+    )
+
+
+def _altered(module: nn.Module, convertible: bool) -> str | None:
+    if parametrize.is_parametrized(module):
+        return "its weight is parametrised"
+    if not convertible:
+        return f"lbd has no counterpart of {type(module).__name__}"
+    return "its forward has been replaced" if "forward" in vars(module) else None
+
+
+def _module_site(tree: Tree, name: str, module: _DropoutNd) -> Site:
+    if isinstance(module, BernoulliDropout):
+        return Site(name, "module", type(module), present=True)
+    site = Site(name, "module", type(module), module.p)
+    site.obstacle = _altered(module, type(module) in DROPOUTS)
+    if "p" in _uses(tree, name):
+        site.doubt = "its parent reads its .p, as for fused attention, and may never call it"
+    return site
+
+
+def _call_sites(name: str, module: nn.Module) -> Iterator[Site]:
+    for attribute, call in calls.dropout_calls(module).items():
+        if isinstance(module._modules.get(attribute), BernoulliDropout):
+            continue
+        site = Site(join(name, attribute), "call", call.layer, obstacle=call.obstacle)
+        if not site.obstacle:
+            rate = calls.rate_of(module, call)
+            site.p = rate or 0.0
+            if rate is None:
+                site.obstacle = f"its rate, {call.rate}, is known only at run time"
+            elif hasattr(module, attribute):
+                site.obstacle = "its module has an attribute of that name"
+            elif call.method.name in vars(module):
+                site.obstacle = f"its module's {call.method.name} has been replaced"
+            elif _runs_children(module):
+                site.obstacle = _RUNS_CHILDREN
+            elif rate == 0 and call.conditional:
+                site.doubt = f"{call.rate} is 0, and the call is under an if"
+        yield site
+
+
+def _number_sites(name: str, module: nn.Module) -> Iterator[Site]:
+    """Rates that are not converted, but that the report should not pass over."""
+    rates = " ".join(call.rate for call in calls.dropout_calls(module).values())
+    for attribute, value in vars(module).items():
+        is_rate = "drop" in attribute and isinstance(value, float) and 0 < value < 1
+        if is_rate and attribute in bytecode.uses(type(module)) and f".{attribute}" not in rates:
+            obstacle = "it is a number that the module applies in its own way, as attention does"
+            yield Site(join(name, attribute), "call", p=value, obstacle=obstacle)
+
+
+def _template(value: Any) -> tuple[type, float]:
+    if type(value) in DROPOUTS:
+        return type(value), value.p
+    if isinstance(value, nn.Module):
+        raise TypeError(
+            f"The values of insert must be rates or stock dropout layers, but got {value!r}. "
+            "Pass a number such as 0.1, or a layer such as nn.Dropout2d(0.1)."
+        )
+    p = check_number("A rate in insert", value)
+    if not 0 < p < 1:
+        raise ValueError(f"A rate in insert must be strictly between 0 and 1, but got {p}.")
+    return nn.Dropout, p
+
+
+def _inserted_site(tree: Tree, name: str, kind: type, p: float) -> Site:
+    target, obstacle = tree.modules[name], None
+    while type(target).forward is nn.Sequential.forward and target._modules:
+        calls_before = len(tree.names[target])
+        name = join(name, list(target._modules)[-1])  # Its last layer gives its output.
+        target = tree.modules[name]
+        if len(tree.names[target]) > calls_before:
+            obstacle = "the last layer of that Sequential is used elsewhere too"
+    if type(target).forward is nn.Module.forward:
+        obstacle = f"a {type(target).__name__} is never called. Name the modules in it"
+    elif _runs_children(target):
+        obstacle = _RUNS_CHILDREN
+    elif hasattr(target, INSERTED):
+        obstacle = "its module has an attribute of that name"
+    name = tree.names[target][0]
+    return Site(join(name, INSERTED), "inserted", kind, p, obstacle, _only_read(tree, name))
+
+
+def dropout_sites(tree: Tree, insert: Mapping[Any, Any]) -> list[Site]:
+    sites: dict[str, Site] = {}
+    for module, (name, *_) in tree.names.items():
+        if isinstance(module, _DropoutNd):
+            found = [_module_site(tree, name, module)]
+        else:
+            found = [*_call_sites(name, module), *_number_sites(name, module)]
+        sites.update((site.name, site) for site in found)
+    for selector in selectors("insert", insert):
+        kind, p = _template(insert[selector])
+        for name in tree.matching("insert", selector):
+            if not isinstance(tree.modules[name], _DropoutNd):
+                site = _inserted_site(tree, name, kind, p)
+                if site.name not in tree.modules:
+                    sites[site.name] = site
+    return list(sites.values())
+
+
+def variational_sites(tree: Tree) -> list[Site]:
+    sites = []
+    for module, (name, *_) in tree.names.items():
+        convertible = variational_class(type(module)) is not None
+        if isinstance(module, VariationalLayer):
+            sites.append(Site(name, "module", type(module), present=True))
+        elif isinstance(module, nn.MultiheadAttention):
+            reason = "nn.MultiheadAttention applies its projections without calling a layer"
+            sites.append(Site(name, "module", type(module), obstacle=reason))
+        elif convertible or isinstance(module, nn.Linear | _ConvNd):
+            doubt = _only_read(tree, name)
+            obstacle = _altered(module, convertible)
+            weight = module._parameters.get("weight")
+            if obstacle:
+                obstacle = doubt or obstacle
+            elif weight is None:
+                obstacle = "a hook computes its weight"
+            elif type(weight) is not nn.Parameter or not weight.is_floating_point():
+                obstacle = "its weight is not an ordinary floating-point parameter"
+            sites.append(Site(name, "module", type(module), obstacle=obstacle, doubt=doubt))
+    return sites
+
+
+def block_split_ties(tree: Tree, sites: list[Site]) -> None:
+    """Block each layer whose weight also serves a module that will not share its noise."""
+    chosen = {
+        tree.modules[site.name]: site for site in sites if not site.obstacle and not site.present
+    }
+    holders: dict[nn.Parameter, list[nn.Module]] = {}
+    for module in tree.names:
+        for parameter in module.parameters(recurse=False):
+            holders.setdefault(parameter, []).append(module)
+    for module, site in chosen.items():
+        for other in holders[module.get_parameter("weight")]:
+            if other not in chosen or type(other) is not type(module):
+                site.obstacle = (
+                    f"its weight is tied to {tree.names[other][0]!r}, which stays as it is"
+                )
+
+
+def default_batch_dim(tree: Tree, name: str) -> int:
+    """Return 1 within torch's own sequence-first layers, and otherwise 0."""
+    for module in tree.ancestors(name):
+        if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder) and module.layers:
+            module = module.layers[0]
+        if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+            module = module.self_attn
+        if isinstance(module, nn.Transformer | nn.MultiheadAttention | nn.RNNBase):
+            return 0 if module.batch_first else 1
+    return 0

@@ -1,0 +1,180 @@
+"""The edits themselves.
+
+A layer is converted by changing its class, and not by replacing it. It so keeps its parameters, its
+hooks and every reference to it, and even the root of a model can be converted in place.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lbd._conversion import calls
+from lbd._layers import (
+    BernoulliDropout,
+    LearnableDropout,
+    LearnableDropout1d,
+    LearnableDropout2d,
+    LearnableDropout3d,
+)
+from lbd._variational import (
+    TransposedVariationalLinear,
+    VariationalConv1d,
+    VariationalConv2d,
+    VariationalLayer,
+    VariationalLinear,
+)
+
+INSERTED = "inserted_dropout"
+DROPOUTS: dict[type, type[BernoulliDropout]] = {
+    nn.Dropout: LearnableDropout,
+    nn.Dropout1d: LearnableDropout1d,
+    nn.Dropout2d: LearnableDropout2d,
+    nn.Dropout3d: LearnableDropout3d,
+}
+_VARIATIONAL: dict[type, type[VariationalLayer]] = {
+    nn.Linear: VariationalLinear,
+    nn.Conv1d: VariationalConv1d,
+    nn.Conv2d: VariationalConv2d,
+}
+STOCK = {ours: stock for stock, ours in (DROPOUTS | _VARIATIONAL).items()}
+
+
+def variational_class(cls: type) -> type[VariationalLayer] | None:
+    if cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers."):
+        return TransposedVariationalLinear
+    return _VARIATIONAL.get(cls)
+
+
+def snapshot(model: nn.Module) -> Callable[[], None]:
+    """Return a function that undoes these edits. It does not restore the values of tensors."""
+    classes = [(module, type(module)) for module in model.modules()]
+    # Of parameters, buffers, children and hooks. A hook's handle refers to the table itself.
+    names = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict)]
+    tables = [t for module, _ in classes for t in (vars(module), *map(vars(module).get, names))]
+    saved = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+
+    def restore() -> None:
+        for module, cls in classes:
+            if type(module) is not cls:
+                object.__setattr__(module, "__class__", cls)
+        for table, contents in saved:
+            table.clear()
+            table.update(contents)
+
+    return restore
+
+
+@contextmanager
+def all_or_nothing(model: nn.Module) -> Iterator[None]:
+    restore = snapshot(model)
+    try:
+        with torch.inference_mode(False):  # So that new parameters can be trained.
+            yield
+    except BaseException:
+        restore()
+        raise
+
+
+def drop_output(module: Any, args: Any, output: Any) -> Any:
+    """The hook that runs an inserted dropout. Of a tuple, it masks the first item."""
+    dropout = module.inserted_dropout
+    if type(output) is tuple and output and isinstance(output[0], Tensor):
+        return dropout(output[0]), *output[1:]
+    if dropout.training and not isinstance(output, Tensor):
+        raise TypeError(
+            f"Dropout was inserted after a {type(module).__name__}, which returns a "
+            f"{type(output).__name__}. Insert it after a module that returns a tensor."
+        )
+    return dropout(output)
+
+
+def stay_off_fast_path(module: nn.Module, args: Any) -> None:
+    """A hook that need only exist. Without one, ``nn.TransformerEncoderLayer`` in ``eval()`` would
+    read the layer's weight and not call it.
+    """
+
+
+HOOKS = (drop_output, stay_off_fast_path)
+
+
+def _unhook(table: dict[int, Any], hook: object) -> None:
+    for key in [key for key, other in table.items() if other is hook]:
+        del table[key]
+
+
+def attach(owner: nn.Module, name: str, dropout: nn.Module) -> None:
+    """Give a module a dropout that follows it, or that takes over one of its calls."""
+    owner.add_module(name, dropout.train(owner.training))
+    if name == INSERTED:
+        owner.register_forward_hook(drop_output)
+    else:
+        calls.route_calls(owner)
+
+
+def detach_all(owner: nn.Module) -> None:
+    """Take from a module the dropouts that :func:`attach` gave it."""
+    if drop_output in owner._forward_hooks.values():
+        _unhook(owner._forward_hooks, drop_output)
+        del owner._modules[INSERTED]
+    if names := calls.routed(owner):
+        for name in names:
+            del owner._modules[name]
+        calls.route_calls(owner)
+
+
+def to_bernoulli(module: Any, origin: str, options: dict[str, Any]) -> None:
+    fresh = DROPOUTS[type(module)](**options, inplace=module.inplace)
+    blank = vars(nn.Module())
+    del module.p
+    module.__class__ = type(fresh)
+    vars(module).update({k: v for k, v in vars(fresh).items() if k not in blank}, _origin=origin)
+    module._parameters.update(fresh._parameters)
+    module._buffers.update(fresh._buffers)
+
+
+def to_variational(
+    module: Any, options: dict[str, Any], parents: list[nn.Module], twin: Any | None
+) -> None:
+    """``twin`` is a converted layer with the same weight, whose noise this one then shares."""
+    stock = type(module)
+    module.__class__ = variational_class(stock)
+    module._stock_class = stock
+    module._add_noise(**options)
+    if twin is None:
+        module._start_unpruned()
+        module.log_sigma2.requires_grad_(module.weight.requires_grad)
+    else:
+        module.log_sigma2 = twin.log_sigma2
+    if any(isinstance(parent, nn.TransformerEncoderLayer) for parent in parents):
+        module.register_forward_pre_hook(stay_off_fast_path)
+
+
+def mean_rate(layer: BernoulliDropout) -> float:
+    if layer.keep_logit is None or layer.keep_logit.is_meta:
+        return layer.p
+    return float(f"{float(layer.drop_prob.mean()):.6g}")  # So that 0.1 comes back as 0.1.
+
+
+def to_stock(layer: Any) -> None:
+    """Leaves a variational layer's pruned weights as they are."""
+    if isinstance(layer, BernoulliDropout):
+        stock = STOCK[type(layer)]
+        added = vars(type(layer)(device="meta")).keys() - vars(stock()).keys()
+        vars(layer)["p"] = mean_rate(layer)
+        for table, names in (
+            (layer._parameters, ["keep_logit"]),
+            (layer._buffers, ["prior_logit", "feature_count"]),
+            (vars(layer), [*added, "_origin"]),
+        ):
+            for name in names:
+                table.pop(name, None)
+    else:
+        stock = layer._stock_class or STOCK[type(layer)]
+        del layer.log_sigma2, layer._threshold, layer._init_log_sigma2
+        del layer.group_sparsity, layer.prune_in_training
+        vars(layer).pop("_stock_class", None)
+        _unhook(layer._forward_pre_hooks, stay_off_fast_path)
+    layer.__class__ = stock

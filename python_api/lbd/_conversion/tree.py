@@ -1,0 +1,90 @@
+"""A model's modules by name, and the patterns that select them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+Selector = str | type[nn.Module]
+T = TypeVar("T")
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _regex(pattern: str) -> re.Pattern[str]:
+    """Match a name with a dot in front: ``*`` stays within one of its parts, ``**`` spans any."""
+    parts = [
+        r"(\.[^.]+)*" if part == "**" else r"\." + "[^.]*".join(map(re.escape, part.split("*")))
+        for part in pattern.split(".")
+    ]
+    return re.compile("".join(parts))
+
+
+def selectors(option: str, value: Any) -> list[Selector]:
+    many = isinstance(value, Iterable) and not isinstance(value, str | nn.Module)
+    found = list(value) if many else [value]
+    for one in found:
+        if not isinstance(one, str) and not (isinstance(one, type) and issubclass(one, nn.Module)):
+            raise TypeError(
+                f"{option} selects modules by name or by class, but got {one!r}. "
+                'Pass a name such as "encoder.layers.*", or a class such as nn.ReLU.'
+            )
+    return found
+
+
+class Tree:
+    """The modules of a model, under every name that reaches them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.names: dict[nn.Module, list[str]] = {}
+        for name, module in self.modules.items():
+            self.names.setdefault(module, []).append(name)
+
+    def aliases(self, name: str) -> list[str]:
+        """Return all names of a module, or of one that is yet to be added."""
+        if name in self.modules:
+            return self.names[self.modules[name]]
+        parent, _, last = name.rpartition(".")
+        return [join(alias, last) for alias in self.aliases(parent)]
+
+    def ancestors(self, name: str) -> list[nn.Module]:
+        """Return the modules above a name, nearest first."""
+        parts = name.split(".") if name else []
+        return [self.modules[".".join(parts[:i])] for i in reversed(range(len(parts)))]
+
+    def device(self, name: str) -> torch.device | None:
+        """Return the device of the parameters nearest to a name."""
+        return next((p.device for m in self.ancestors(name) for p in m.parameters()), None)
+
+    def matching(self, option: str, selector: Selector, future: Iterable[str] = ()) -> list[str]:
+        """Return the names, among the modules' and the ``future`` ones, that a selector matches."""
+        if isinstance(selector, str):
+            names = {**self.modules, **{a: None for name in future for a in self.aliases(name)}}
+            regex = _regex(selector)
+            found = [
+                name for name in names if regex.fullmatch(f".{name}") and (name or not selector)
+            ]
+        else:
+            found = [name for name, module in self.modules.items() if isinstance(module, selector)]
+        if not found:
+            raise ValueError(
+                f"{option} has {selector!r}, which matches no module. Use names from "
+                'model.named_modules(), where "*" matches within one part and "**" spans several.'
+            )
+        return found
+
+    def assign(self, option: str, values: Mapping[Any, T], names: list[str]) -> dict[str, T]:
+        """Give each name the value of the last selector that matches it or a module above it."""
+        found = {}
+        for selector in selectors(option, values):
+            roots = set(self.matching(option, selector, names))
+            for name in names:
+                paths = (alias.split(".") for alias in self.aliases(name))
+                if any(".".join(p[:i]) in roots for p in paths for i in range(len(p) + 1)):
+                    found[name] = values[selector]
+        return found

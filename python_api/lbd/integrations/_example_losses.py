@@ -1,0 +1,55 @@
+"""Sharing a Hugging Face model's loss out among its examples."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lbd.integrations._steps import sequence_losses
+
+CURE = "Override the trainer's example_losses, or pass per_example=False, which is noisier."
+
+
+def _predicts_next_token(model: nn.Module) -> bool:
+    config = getattr(model, "config", None)
+    if getattr(config, "is_encoder_decoder", False):
+        return False
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    pattern = "CausalLM|LMHeadModel|ForConditionalGeneration"
+    return any(re.search(pattern, cls.__name__) for cls in type(base).__mro__)
+
+
+def example_losses(
+    model: nn.Module, outputs: Any, inputs: Mapping[str, Any], label_smoothing: float
+) -> Tensor:
+    """Return each example's loss, up to a factor that they share, for the usual heads."""
+    found = outputs if isinstance(outputs, Mapping) else {}
+    if "start_logits" in found and "start_positions" in inputs:
+        losses = []
+        for end in ("start", "end"):
+            logits = found[f"{end}_logits"].float()
+            length = logits.shape[1]  # Positions past the end do not count.
+            positions = inputs[f"{end}_positions"].flatten().clamp(0, length)
+            losses.append(sequence_losses(logits[:, None], positions[:, None], ignore_index=length))
+        return losses[0] + losses[1]
+
+    logits, labels = found.get("logits"), inputs.get("labels")
+    if isinstance(logits, Tensor) and isinstance(labels, Tensor):
+        logits, labels = logits.float(), labels.to(logits.device)
+        if logits.dim() == 2 and logits.numel() == labels.numel():
+            labels = labels.float().view_as(logits)
+            problem = getattr(getattr(model, "config", None), "problem_type", None)
+            if problem == "multi_label_classification":
+                return F.binary_cross_entropy_with_logits(logits, labels, reduction="none").sum(1)
+            return (logits - labels).square().sum(1)
+        if logits.dim() == 2 and len(logits) == labels.numel():
+            logits, labels = logits[:, None], labels.view(-1, 1)
+        if logits.dim() == 3 and logits.shape[:2] == labels.shape and labels.dtype == torch.int64:
+            shift = labels.shape[1] > 1 and _predicts_next_token(model)
+            return sequence_losses(logits, labels, shift=shift, label_smoothing=label_smoothing)
+    raise ValueError(
+        f"lbd cannot tell each example's loss from this {type(model).__name__}'s outputs. {CURE}"
+    )

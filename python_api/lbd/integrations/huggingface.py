@@ -1,0 +1,211 @@
+"""The Hugging Face trainers, for converted models. They need transformers and accelerate."""
+
+import os
+from collections.abc import Sized
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import lbd
+from lbd._layers import BernoulliDropout, check_number
+from lbd._variational import VariationalLayer
+from lbd.integrations import _example_losses
+from lbd.integrations._fsdp import keep_float32_if_sharded
+from lbd.integrations._steps import learnable_layers, rate_logs
+
+try:
+    import transformers
+except ImportError as error:
+    raise ImportError(
+        "lbd.integrations.huggingface needs transformers and accelerate. Install them with pip."
+    ) from error
+
+if not hasattr(transformers.Trainer, "_clip_grad_norm"):
+    raise ImportError(
+        f"The Trainer of transformers {transformers.__version__} cannot clip the rates apart from "
+        "the weights. Install the version that lbd-kernels[huggingface] asks for."
+    )
+
+__all__ = ["Seq2SeqTrainer", "Trainer"]
+
+_CONVERSION = "lbd.pt"
+
+
+class Trainer(transformers.Trainer):
+    """A ``transformers.Trainer`` that also trains the rates of a model from :func:`lbd.convert`.
+
+    It adds the KL term, keeps weight decay off the rates, clips them apart from the weights and
+    logs them. Beside each saved model it writes ``lbd.pt``, for :func:`lbd.load_conversion`. The
+    weights get the gradient that the stock trainer would give them under the same masks.
+
+    It takes the stock trainer's arguments, and these:
+
+    Args:
+        rate_lr: The rates' learning rate, which follows the same schedule as the weights'.
+        estimator: ``"arm"``, or ``"one-pass"``, which is cheaper and less noisy but biased.
+        per_example: Credit each mask with its own example's loss. Pass False if examples interact.
+        kl_weight: The KL term's factor in the loss. The default is one over the number of training
+            examples; for a mean over tokens, one over their number is the variational objective.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        rate_lr: float = 0.01,
+        estimator: str = "arm",
+        per_example: bool = True,
+        kl_weight: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if estimator not in ("arm", "one-pass"):
+            raise ValueError(f'Unknown estimator {estimator!r}. Pass "arm" or "one-pass".')
+        for name, value in (("rate_lr", rate_lr), ("kl_weight", kl_weight or 0)):
+            if not check_number(name, value) >= 0:
+                raise ValueError(f"{name} must not be negative, but got {value}. Leave it out.")
+        super().__init__(*args, **kwargs)
+        self.rate_lr, self.estimator = rate_lr, estimator
+        self.per_example, self.kl_weight = per_example, kl_weight
+        self._kl_share = 0.0
+        if not any(
+            isinstance(m, BernoulliDropout | VariationalLayer) for m in self.model.modules()
+        ):
+            raise ValueError(
+                f"This {type(self.model).__name__} has no lbd layer. "
+                'Call lbd.convert(model, "learnable") before building the trainer.'
+            )
+        old_fsdp = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
+        if self.is_deepspeed_enabled or old_fsdp or self.args.n_gpu > 1:
+            raise ValueError(
+                "lbd does not train under DeepSpeed or FSDP1, nor on several GPUs in one process. "
+                "Start one process for each GPU with torchrun, or show this one a single GPU."
+            )
+
+    def _rates(self) -> list[nn.Parameter]:
+        return [p for p in lbd.param_groups(self.model)[1]["params"] if p.requires_grad]
+
+    def example_losses(self, outputs: Any, inputs: dict[str, Any]) -> Tensor:
+        """Return each example's loss, shape ``(batch,)``, up to a factor that they share.
+
+        It knows the usual heads for classification, regression, tokens, language modelling and
+        extractive answers. Override it for another. A result that is not in proportion to the
+        model's loss is an error.
+        """
+        smoothing = self.args.label_smoothing_factor
+        return _example_losses.example_losses(self.model, outputs, inputs, smoothing)
+
+    def _arm_loss(self, model: nn.Module, inputs: dict[str, Any], **kwargs: Any) -> tuple[Any, Any]:
+        compute, passes = super().compute_loss, list[tuple[Tensor, Any, Tensor]]()
+
+        def closure() -> Tensor:
+            loss, outputs = compute(model, dict(inputs), return_outputs=True, **kwargs)
+            shares = loss.detach()
+            if self.per_example:
+                with torch.no_grad():
+                    shares = self.example_losses(outputs, inputs).float()
+            passes.append((loss, outputs if torch.is_grad_enabled() else None, shares))
+            if not self.per_example:
+                return loss
+            # The shares give the gaps, and the model's own loss gives the gradient.
+            return len(shares) * factor() * shares + (loss - loss.detach())
+
+        def factor() -> Tensor:
+            loss, _, shares = passes[0]
+            return (loss / shares.sum()).nan_to_num(0, 0, 0)
+
+        result = lbd.arm_loss(model, closure)
+        (_, _, first), (loss, outputs, second) = passes[0], passes[-1]
+        if self.per_example:
+            error = (factor() * second.sum() - loss).abs()
+            gaps = (factor() * (first - second)).abs().sum()
+            if error > gaps / 50 + 16 * torch.finfo(loss.dtype).eps * loss.abs():
+                raise ValueError(
+                    "The model's loss is not in proportion to the sum of the examples' losses, so "
+                    f"the rates would get a wrong gradient. {_example_losses.CURE}"
+                )
+        return result + (loss - result).detach(), outputs
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        kwargs.update(zip(["num_items_in_batch"], args, strict=False))
+        if not (model.training and torch.is_grad_enabled()):
+            return super().compute_loss(model, inputs, return_outputs, **kwargs)
+        layers = learnable_layers(self.model).values()
+        if self.estimator == "arm" and any(
+            m.p and m.get_parameter("keep_logit").requires_grad for m in layers
+        ):
+            loss, outputs = self._arm_loss(model, inputs, **kwargs)
+        else:
+            loss, outputs = super().compute_loss(model, inputs, True, **kwargs)
+        if self._kl_share:
+            loss = loss + self._kl_share * lbd.kl_divergence(self.model)
+        return (loss, outputs) if return_outputs else loss
+
+    def _kl_weight(self) -> float:
+        if self.kl_weight is not None or not self._rates():
+            return self.kl_weight or 0.0
+        if not isinstance(self.train_dataset, Sized):
+            raise ValueError(
+                "The training set has no length, which the KL term needs. "
+                "Pass kl_weight, as one over the number of examples."
+            )
+        return 1 / len(self.train_dataset)
+
+    def training_step(
+        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
+        # The stock step divides the loss among the accumulated batches, unless that is done.
+        done = getattr(self, "loss_is_scaled_for_ga", None)
+        if done is None:
+            counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
+            done = counted or self.compute_loss_func is not None
+        batches = self.current_gradient_accumulation_steps if done else 1
+        self._kl_share = self._kl_weight() / batches
+        if self.is_fsdp_enabled:
+            keep_float32_if_sharded(self.model)
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        given = self.optimizer is not None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if not given and (rates := self._rates()):
+            own = set(rates)
+            for group in optimizer.param_groups:
+                group["params"] = [p for p in group["params"] if p not in own]
+            optimizer.add_param_group({"params": rates, "lr": self.rate_lr, "weight_decay": 0.0})
+        return optimizer
+
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        # The stock clip also unscales float16 gradients, which can be done only once.
+        weights, rates = (group["params"] for group in lbd.param_groups(self.model))
+        self.accelerator.unscale_gradients()
+        if rates:
+            nn.utils.clip_grad_norm_(rates, self.args.max_grad_norm)
+        return nn.utils.clip_grad_norm_(weights, self.args.max_grad_norm)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        super().log(logs | (rate_logs(self.model) if "loss" in logs else {}), *args, **kwargs)
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super()._save(output_dir, *args, **kwargs)
+        if not self.is_fsdp_enabled:
+            folder = output_dir or self.args.output_dir or "."
+            lbd.save_conversion(self.model, os.path.join(folder, _CONVERSION))
+
+    def _load_rates(self, folder: str | None) -> None:
+        # An adapter's checkpoint does not hold them.
+        if folder and os.path.isfile(path := os.path.join(folder, _CONVERSION)):
+            lbd.load_conversion(self.model, path)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+        self._load_rates(resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._load_rates(self.state.best_model_checkpoint)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """A ``transformers.Seq2SeqTrainer`` with the additions and arguments of :class:`Trainer`."""

@@ -1,0 +1,444 @@
+"""convert and revert on small models, each with one awkward habit."""
+
+import copy
+import functools
+import importlib.util
+import io
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.functional import dropout2d as drop_channels
+from torch.nn.utils import parametrizations
+
+import lbd
+
+
+def mlp():
+    return nn.Sequential(
+        nn.Linear(5, 8),
+        nn.ReLU(),
+        nn.Dropout(0.2),
+        nn.Linear(8, 6),
+        nn.Dropout(0.4),
+        nn.Linear(6, 2),
+    )
+
+
+def picture(model):
+    """All that a failed or undone conversion must leave alone."""
+    modules = [
+        (
+            name,
+            id(m),
+            type(m),
+            m.training,
+            sorted(vars(m)),
+            [*m._forward_hooks, *m._forward_pre_hooks],
+        )
+        for name, m in model.named_modules(remove_duplicate=False)
+    ]
+    return modules, {name: x.tolist() for name, x in model.state_dict().items()}
+
+
+def test_identity_hooks_flags_and_options_survive():
+    shared, calls = nn.Dropout(0.25, inplace=True), []
+    model = nn.Sequential(nn.Linear(5, 5), shared, nn.Sequential(nn.Linear(5, 5), shared))
+    handle = shared.register_forward_hook(lambda *_: calls.append(1))
+    model[2][0].eval()
+    before = picture(model)
+    report = lbd.convert(model, "learnable", include="2.1", layer_options={"prior": 0.5})
+    assert report.converted == {"1": "LearnableDropout(p=0.25, prior=0.5)"}
+    assert model[1] is model[2][1] is shared
+    assert isinstance(shared, nn.Dropout)
+    assert shared.inplace
+    model(torch.randn(3, 5)).sum().backward()
+    assert (len(calls), shared.keep_logit.grad.shape) == (2, (1,))
+    lbd.revert(model)
+    assert (picture(model), shared.p) == (before, 0.25)
+    handle.remove()
+    assert not shared._forward_hooks
+    assert lbd.revert(model).converted == {}
+
+
+@pytest.mark.parametrize(
+    ("layer", "to", "expected"),
+    [
+        (nn.Dropout1d, "learnable", lbd.LearnableDropout1d),
+        (nn.Dropout2d, "frozen", lbd.LearnableDropout2d),
+        (nn.Dropout3d, "learnable", lbd.LearnableDropout3d),
+        (lambda: nn.Conv1d(2, 4, 3, groups=2), "variational", lbd.VariationalConv1d),
+        (lambda: nn.Conv2d(2, 4, 3, bias=False), "variational", lbd.VariationalConv2d),
+    ],
+)
+def test_the_model_may_be_one_layer(layer, to, expected):
+    model = layer()
+    before = picture(model)
+    lbd.convert(model, to)
+    assert type(model) is expected
+    lbd.revert(model)
+    assert picture(model) == before
+
+
+def test_new_parameters_follow_the_device_and_not_the_dtype():
+    model = nn.ModuleList([mlp().bfloat16(), mlp().to("meta")])
+    with torch.inference_mode():
+        lbd.convert(model, "learnable")
+        lbd.convert(model, "variational")
+    for part, device in zip(model, ("cpu", "meta"), strict=True):
+        for rate in lbd.param_groups(part)[1]["params"]:
+            assert (rate.device.type, rate.dtype, rate.is_inference()) == (
+                device,
+                torch.float32,
+                False,
+            )
+    lbd.revert(model)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"include": "a"}, "a.2 a.4"),
+        ({"include": ["*.2", "b.0.4"]}, "a.2 b.0.4"),
+        ({"include": "**.2"}, "a.2 b.0.2"),
+        ({"exclude": nn.ModuleList}, "a.2 a.4"),
+        ({"include": "b", "exclude": "**.4"}, "b.0.2"),
+        ({"insert": {nn.ReLU: 0.1}, "exclude": ["a", nn.Dropout]}, "b.0.1.inserted_dropout"),
+        ({"insert": {"a": 0.1}, "include": "**.inserted_dropout"}, "a.5.inserted_dropout"),
+    ],
+)
+def test_selecting(options, expected):
+    model = nn.ModuleDict({"a": mlp(), "b": nn.ModuleList([mlp()])})
+    report = lbd.convert(model, "learnable", **options)
+    assert list(report.converted) == list(lbd.integrations.drop_rates(model)) == expected.split()
+    assert all(name in str(report) for name in ("a.2", "a.4", "b.0.2", "b.0.4"))
+
+
+X = torch.ones(3, 5)
+
+
+@pytest.mark.parametrize(
+    ("to", "options", "message"),
+    [
+        ("learned", {}, '"learnable", "frozen" or "variational"'),
+        ("learnable", {"include": "nope"}, "'nope', which matches no module"),
+        ("learnable", {"exclude": "*"}, r"(?s)found nothing.*exclude names it"),
+        ("learnable", {"exclude": [3]}, "by name or by class"),
+        ("learnable", {"p": 1}, "strictly between"),
+        ("learnable", {"insert": ["0"]}, "must be a dict"),
+        ("learnable", {"insert": {"0": 2.0}}, "strictly between"),
+        ("learnable", {"insert": {"0": nn.ReLU()}}, "stock dropout"),
+        ("learnable", {"per_feature": True}, "example_inputs"),
+        ("learnable", {"feature_dim": 1}, "per_feature=True"),
+        ("learnable", {"batch_dim": "first"}, "must be an integer"),
+        ("learnable", {"example_inputs": X.T, "insert": {"0": 0.1}}, "failed on example_inputs"),
+        ("learnable", {"insert": {"0": 0.1}, "layer_options": {"prior": 2}}, "prior must be"),
+        ("learnable", {"layer_options": {"threshold": 3}}, "it takes prior"),
+        (
+            "learnable",
+            {"per_feature": True, "example_inputs": X, "feature_dim": {"4": 2}},
+            "feature_dim is 2 for '4'",
+        ),
+        ("frozen", {"per_feature": True}, "does not apply"),
+        ("variational", {"p": 0.1}, "does not apply"),
+        ("variational", {"layer_options": {"init_log_sigma2": 99}}, "between -80 and 80"),
+    ],
+)
+def test_a_failure_changes_nothing(to, options, message):
+    model = mlp()
+    before = picture(model)
+    with pytest.raises((ValueError, TypeError), match=message):
+        lbd.convert(model, to, **options)
+    assert picture(model) == before
+
+
+def test_example_inputs_leave_no_trace_and_give_widths():
+    shared = nn.Dropout(0.1, inplace=True)
+    model = nn.Sequential(
+        nn.Dropout(0.1, inplace=True),
+        nn.Conv2d(2, 4, 1),
+        nn.BatchNorm2d(4),
+        nn.MaxPool2d(2),
+        nn.Dropout(0.1),
+        nn.Dropout2d(0.1),
+        nn.Flatten(),
+        shared,
+        nn.Linear(16, 3),
+        nn.BatchNorm1d(3),
+        shared,
+    )
+    x, rng, before = torch.ones(1, 2, 4, 4), torch.get_rng_state(), picture(model)
+    report = lbd.convert(model, "learnable", per_feature=True, example_inputs=x)
+    assert (x == 1).all()
+    assert torch.equal(torch.get_rng_state(), rng)
+    assert [(model[i].num_features, int(model[i].feature_count)) for i in (0, 4, 5, 7)] == [
+        *[(None, 4), (4, 4), (4, 4), (None, 16)]
+    ]
+    assert model[4].dim == 1
+    assert "pass feature_dim" in report.converted["0"]
+    assert "several widths" in report.converted["7"]
+    lbd.revert(model)
+    assert picture(model) == before
+    lbd.convert(
+        model, "learnable", per_feature=True, example_inputs=(x,), feature_dim={"0": 1, "4": None}
+    )
+    assert (model[0].num_features, model[4].num_features) == (2, None)
+
+
+def test_what_is_skipped_and_why():
+    class Own(nn.Dropout):
+        pass
+
+    model = nn.Sequential(
+        *(Own(), nn.AlphaDropout(), nn.Dropout(1), lbd.LearnableDropout(learn=False), nn.Dropout()),
+        *(parametrizations.weight_norm(nn.Linear(2, 2)), nn.utils.spectral_norm(nn.Linear(2, 2))),
+        *(nn.Conv3d(1, 1, 1), nn.LazyLinear(2), nn.Linear(2, 2), nn.LSTM(2, 2, 2, dropout=0.5)),
+    )
+    reasons = lbd.convert(model, "learnable").skipped | lbd.convert(model, "variational").skipped
+    words = ["Own", "AlphaDropout", "rate is 1", "revert first", "parametrised", "hook", "Conv3d"]
+    for word, reason in zip(
+        [*words[:4], "a number", *words[4:], "Lazy"], reasons.values(), strict=True
+    ):
+        assert word in reason
+
+
+def test_inserted_dropout_runs_once_after_its_module_and_keeps_the_keys():
+    model = nn.ModuleDict({"body": mlp()[:2], "rnn": nn.GRU(8, 4), "list": nn.ModuleList([mlp()])})
+    keys, x = list(model.state_dict()), torch.randn(400, 3, 5)
+    expected = model.body(x)
+    insert = {"body": 0.5, "rnn": 0.5, "list": 0.5}
+    for _ in range(2):
+        report = lbd.convert(model, "frozen", insert=insert)
+    assert "never called" in report.skipped["list.inserted_dropout"]
+    assert (list(model.state_dict()), len(model.body)) == (keys, 2)
+    assert set((model.body(x) / expected)[expected > 0].tolist()) == {0, 2}
+    outputs, last = model.rnn(expected)
+    assert ((outputs == 0).float().mean().round(decimals=1), last.all()) == (0.5, True)
+    assert model.rnn.inserted_dropout.batch_dim == 1
+    assert torch.equal(model.eval().body(x), expected)
+
+
+def logged(method):
+    @functools.wraps(method)
+    def wrapper(self, *args, **kwargs):
+        self.log.append(method.__name__)
+        return method(self, *args, **kwargs)
+
+    return wrapper
+
+
+class Base(nn.Module):
+    def head(self, x, *, scale=2):
+        return drop_channels(input=x[..., None, None], training=self.training) * scale
+
+    def forward(self, x):
+        return x + 1
+
+
+class Functional(Base):
+    def __init__(self):
+        super().__init__()
+        self.rate, self.log, self.__gain = 0.25, [], 3
+        self.linear = nn.Linear(4, 4)
+
+    @logged
+    @torch.enable_grad()
+    def forward(self, x, rate=0.0):
+        x = F.dropout(
+            F.dropout(self.linear(x), self.rate, self.training), 0.1, self.training
+        ).tanh()
+        x = sum(
+            [
+                torch.nn.functional.dropout(x, p=float(self.rate), training=self.training)
+                for _ in "ab"
+            ]
+        )
+        x = F.dropout(x, rate, self.training)
+        x = F.dropout(x, 0.0)
+        return self.head(super().forward(x)) * self.__gain
+
+
+def test_functional_calls_become_layers():
+    model, other, x = Functional(), Functional(), torch.randn(6, 4)
+    expected, before = model.eval()(x), picture(model)
+    report = lbd.convert(model, "learnable")
+    layers = [model.get_submodule(name) for name in report.converted]
+    assert [(type(layer), layer.p) for layer in layers] == [
+        *((lbd.LearnableDropout, p) for p in (0.1, 0.25, 0.25)),
+        (lbd.LearnableDropout2d, 0.5),
+    ]
+    assert "rate, is known only at run time" in report.skipped["dropout_call_3"]
+    assert "training=self.training" in report.skipped["dropout_call_4"]
+    assert (isinstance(model, Functional), type(other)) == (True, Functional)
+    assert torch.equal(model(x), expected)
+    assert model.log == ["forward", "forward"]
+
+    calls = []
+    for layer in layers:
+        layer.register_forward_hook(lambda layer, *_: calls.append(layers.index(layer)))
+    model.train()(x).sum().backward()
+    assert calls == [1, 0, 2, 2, 3]
+    assert all(layer.keep_logit.grad.any() for layer in layers)
+    twin = copy.deepcopy(model)
+    twin.zero_grad()
+    lbd.revert(model.eval())
+    assert picture(model) == before
+    assert twin.dropout_call_0.keep_logit is not layers[0].keep_logit
+
+
+def test_functional_calls_convert_a_few_at_a_time():
+    model = Functional()
+    lbd.convert(model, "learnable", include="dropout_call_1")
+    lbd.convert(model, "learnable", exclude="dropout_call_2")
+    model(torch.randn(6, 4)).sum().backward()
+    rates = {name: p.grad for name, p in model.named_parameters() if "keep_logit" in name}
+    assert sorted(rates) == [f"dropout_call_{i}.keep_logit" for i in (0, 1, 5)]
+    assert all(gradient.any() for gradient in rates.values())
+
+
+def test_source_that_is_missing_or_has_changed_is_not_used(tmp_path):
+    source = (
+        "import torch\nclass Net(torch.nn.Module):\n    def forward(self, x):\n"
+        "        return torch.nn.functional.dropout(x + 1, 0.1, self.training)\n"
+    )
+    namespace, path = {}, tmp_path / "net.py"
+    exec(source, namespace)
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location("net", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    path.write_text(source.replace("x + 1", "x - 1"))
+    for cls in (namespace["Net"], module.Net):
+        with pytest.raises(ValueError, match="is missing, or has changed"):
+            lbd.convert(cls(), "learnable")
+
+
+def tiny_weights():
+    model = mlp()
+    model[0].weight.data[:, 0] = torch.tensor([0, 1e-3, 1e-4, 1e-5, 1e-8, 1e-15, -1e-6, 0])
+    model[0].weight.data[-1] = torch.tensor([0, 0, 0, 0, 1e-6])
+    return model.eval()
+
+
+@pytest.mark.parametrize("options", [{}, {"threshold": -2}, {"group_sparsity": True}], ids=str)
+def test_no_weight_is_pruned_by_converting_or_by_loading_a_plain_checkpoint(options):
+    plain, x = tiny_weights(), torch.eye(5)
+    converted, loaded, late = copy.deepcopy(plain), mlp().eval(), mlp().eval().to("meta")
+    for model in (converted, loaded, late):
+        lbd.convert(model, "variational", layer_options=options)
+    loaded.load_state_dict(plain.state_dict())
+    late.load_state_dict(plain.state_dict(), assign=True)
+    for model in (converted, loaded, late):
+        assert torch.equal(model[0](x * 1e15), plain[0](x * 1e15))
+        assert model[0].log_sigma2.max() == -10
+        assert math.isfinite(lbd.kl_divergence(model).item())
+
+
+def test_only_a_wholly_plain_layer_is_forgiven_its_missing_keys():
+    model, by_hand = mlp(), mlp()
+    lbd.convert(model, "learnable")
+    by_hand[2] = lbd.LearnableDropout(0.2)
+    partial = model.state_dict()
+    del partial["2.prior_logit"]
+    for target, state in ((model, partial), (by_hand, mlp().state_dict())):
+        with pytest.raises(RuntimeError, match=r"Missing key.*2\.prior_logit"):
+            target.load_state_dict(state)
+
+
+def test_tied_layers_share_their_noise_or_stay_stock():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    assert (
+        "tied to '1'" in lbd.convert(copy.deepcopy(model), "variational", exclude="1").skipped["0"]
+    )
+    lbd.convert(model, "variational")
+    assert model[0].log_sigma2 is model[1].log_sigma2
+    model[0].log_sigma2.data[0] = 10
+    model[1].threshold = math.inf
+    before = picture(model)
+    with pytest.raises(ValueError, match="Untie"):
+        lbd.revert(model)
+    assert picture(model) == before
+    model[1].threshold = 5
+    lbd.revert(model)
+    assert model[0].weight is model[1].weight
+    assert model[0].weight.any(1).tolist() == [False, True, True, True]
+
+
+def test_revert_takes_the_learned_rate_and_refuses_subclasses():
+    class Own(lbd.LearnableDropout):
+        pass
+
+    model = nn.Sequential(lbd.LearnableDropout(0.1, num_features=2), Own())
+    model[0].keep_logit.data = torch.logit(torch.tensor([0.8, 0.6]))
+    with pytest.raises(TypeError, match="Own '1' has been subclassed"):
+        lbd.revert(model)
+    lbd.revert(model[0])
+    assert (type(model[0]), model[0].p) == (nn.Dropout, 0.3)
+
+
+def test_a_reverted_or_pruned_model_does_not_need_lbd():
+    model = Functional()
+    lbd.convert(model, "learnable", insert={"linear": 0.1})
+    lbd.convert(model, "variational")
+    small, _ = lbd.prune(model)
+    lbd.revert(model)
+    for net in (model, small):
+        torch.save(net, file := io.BytesIO())
+        assert b"lbd" not in file.getvalue()
+        assert [name for name, _ in net.named_modules()] == ["", "linear"]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = mlp()
+    lbd.convert(model, "learnable", per_feature=True, example_inputs=X, insert={"1": 0.1})
+    lbd.convert(model, "variational", include="3", layer_options={"threshold": 2})
+    for rate in lbd.param_groups(model)[1]["params"]:
+        rate.data += torch.randn_like(rate)
+    model[4].p = 0
+    lbd.save_conversion(torch.compile(model), tmp_path / "lbd.pt")
+    return model, tmp_path / "lbd.pt"
+
+
+def test_a_conversion_loads_twice(saved):
+    (model, path), fresh = saved, mlp()
+    fresh.load_state_dict(model.state_dict(), strict=False)
+    for _ in range(2):
+        lbd.load_conversion(fresh, path)
+        torch.testing.assert_close(fresh.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert str(fresh) == str(model)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda m: m.__delitem__(slice(4, None)), "'4', but there is no such module"),
+        (lambda m: m.__setitem__(4, nn.Dropout2d()), "that is a Dropout2d"),
+        (lambda m: m.__setitem__(3, nn.Linear(8, 7)), r"not shaped \(6, 8\)"),
+        (lambda m: lbd.convert(m, "learnable"), "another num_features"),
+    ],
+)
+def test_a_conversion_that_does_not_fit(saved, edit, message):
+    model = mlp()
+    edit(model)
+    before = picture(model)
+    with pytest.raises(ValueError, match=message):
+        lbd.load_conversion(model, saved[1])
+    assert picture(model) == before
+
+
+def test_bad_conversion_files(saved):
+    path = saved[1]
+    with pytest.raises(ValueError, match="no lbd layer"):
+        lbd.save_conversion(mlp(), path)
+    with pytest.raises(TypeError, match=r"\(model, path\)"):
+        lbd.load_conversion(path, mlp())
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(ValueError, match="damaged"):
+        lbd.load_conversion(mlp(), path)
+    for contents, message in ((mlp().state_dict(), "load_state_dict"), ({"format": 2}, "Upgrade")):
+        torch.save(contents, path)
+        with pytest.raises(ValueError, match=message):
+            lbd.load_conversion(mlp(), path)
