@@ -116,6 +116,15 @@ class _FinalLogitGradient(Function):
         )
 
 
+def _spread(gap: Tensor, rows: int) -> Tensor:
+    """Return the gap that each of a mask's rows answers for."""
+    if gap.shape == (rows,):
+        return gap
+    if gap.dim() and rows > len(gap) > 0:  # A run of rows for each example.
+        return gap.repeat_interleave(rows // len(gap))
+    return gap.sum().expand(rows)
+
+
 class _AttachGap(Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gap: Tensor, *tokens: Tensor) -> Tensor:
@@ -128,8 +137,7 @@ class _AttachGap(Function):
         gap = ctx.saved_tensors[0] * grad
         gaps = []
         for shape, device in ctx.tokens:
-            # A mask that the whole batch shares answers for every example's gap.
-            row = (gap if gap.shape == shape[-1:] else gap.sum().expand(shape[-1])).to(device)
+            row = _spread(gap, shape[-1]).to(device)
             gaps.append(row if len(shape) == 1 else torch.stack([row, torch.ones_like(row)]))
         return grad, None, *gaps
 

@@ -133,7 +133,7 @@ CASES = {
     "t5": Case(t5, two_texts, 9),
     "bart": Case(bart, two_texts, 7),
     "vit": Case(vit, images("pixel_values", 8), 3, {"p": 0.1}),
-    "swin": Case(swin, images("pixel_values", 8), 2, {"batch_dim": {"**.blocks": None}}),
+    "swin": Case(swin, images("pixel_values", 8), 2),
     "timm resnet": Case(resnet, images("x", 64), 1),
     "timm convnext": Case(convnext, images("x", 32), 9, {"p": 0.1}),
     "timm vit": Case(timm_vit, images("x", 8), 8, {"p": 0.1}),

@@ -205,7 +205,7 @@ def test_another_thread_is_not_drawn_into_the_passes(x):
         (lambda y: y, ValueError, r'shape \(6,\), but got \(6, 3\).*reduction="none"'),
         (lambda y: y[:, :1], ValueError, r"but got \(6, 1\)"),
         (lambda y: y.sum(0), ValueError, r"but got \(3,\)"),
-        (lambda y: y.sum().view(1), ValueError, r"but got \(1,\)"),
+        (lambda y: y.flatten(), ValueError, r"but got \(18,\)"),
         (lambda y: y.sum().item(), TypeError, r"got float.*\.item\(\)"),
         (lambda y: (y.sum(), y), TypeError, "got tuple"),
         (lambda y: y.argmax(1), TypeError, "got torch.int64"),

@@ -1,5 +1,6 @@
 """Each example's loss is credited to its own masks, wherever the batch lies."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -72,7 +73,7 @@ def test_a_wrong_dimension_of_the_right_size_is_found(pool):
         lbd.arm_loss(torch.compile(model, backend="eager"), lambda: model(x))
 
 
-@pytest.mark.parametrize(("length", "runs"), [(4, [5, 7]), (5, [2, 4])])
+@pytest.mark.parametrize(("length", "runs"), [(4, [6, 8]), (5, [2, 4])])
 def test_the_experiment_runs_once_if_at_all_and_leaves_no_trace(length, runs):
     x, model, seen = torch.randn(length, 4, 7), SequenceFirst(None, batch_dim=1), []
     model.pool = lambda h: seen.append(1) or h.mean(0)
@@ -84,6 +85,39 @@ def test_the_experiment_runs_once_if_at_all_and_leaves_no_trace(length, runs):
         counts.append(len(seen))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert (counts, model.norm.num_batches_tracked) == (runs, 2)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_windows_merged_into_the_batch_are_credited_to_their_example(batch, compiled):
+    x, layer = torch.randn(batch, 4, 5), lbd.LearnableDropout(0.3, num_features=5)
+    forward = torch.compile(layer, backend="eager", fullgraph=True) if compiled else layer
+    torch.testing.assert_close(
+        arm_gradient(layer, lambda: forward(x.flatten(0, 1)).view(batch, -1).sum(1).sin()),
+        arm_gradient(layer, lambda: layer(x).sum((1, 2)).sin()),
+    )
+
+
+def test_rows_that_are_not_in_runs_are_refused_even_after_a_step_that_fitted():
+    x, layer = torch.randn(12, 5), lbd.LearnableDropout(0.3)
+    lbd.arm_loss(layer, lambda: layer(x).sum(1))
+    with pytest.raises(ValueError, match=r"but got \(3,\).*not dimension 0"):
+        lbd.arm_loss(layer, lambda: layer(x).view(4, 3, 5).sum((0, 2)))
+    with pytest.raises(ValueError, match="could not confirm"):
+        lbd.arm_loss(layer, lambda: 0 * layer(x).view(4, 3, 5).sum((0, 2)))
+
+
+@pytest.mark.parametrize("leak", [0, 0.01])
+def test_one_weak_leak_shows_among_strong_layers_and_kernels_that_do_not_repeat(leak):
+    x, layers = torch.rand(4, 4, 7), nn.ModuleList(lbd.LearnableDropout(0.3) for _ in range(2))
+    generator = torch.Generator().manual_seed(0)
+
+    def closure():
+        losses = layers[0](x).sum((1, 2)) + leak * layers[1](x).sum((0, 2))
+        return losses + 1e-3 * torch.rand(4, generator=generator)
+
+    with pytest.raises(ValueError, match="interact") if leak else contextlib.nullcontext():
+        lbd.arm_loss(layers, closure)
 
 
 def test_bad_batch_dims():

@@ -148,12 +148,12 @@ def test_features_are_found_on_either_side_of_a_convnext_block():
     assert (block.inserted_dropout.dim, block.inserted_dropout.num_features) == (1, 8)
 
 
-def test_swins_windows_are_not_taken_for_examples():
-    model, case = models.swin(), models.CASES["swin"]
-    inputs = case.inputs()
-    lbd.convert(model, "learnable")
-    with pytest.raises(ValueError, match=r"\(12, 4, 8\) of .*blocks\.0\.dropout.*batch_dim"):
-        lbd.arm_loss(model, lambda: case.losses(model, inputs))
+def test_a_dropout_that_nothing_refers_to_stays_stock():
+    model = hf.AlbertModel(hf.AlbertConfig(**models.ENCODER, **models.WORDS, embedding_size=8))
+    report = lbd.convert(model, "learnable", p=0.1)
+    assert "refers to it" in report.skipped["encoder.albert_layer_groups.0.albert_layers.0.dropout"]
+    model(**models.text())
+    assert lbd.kl_divergence(model).abs() < 1e-4
 
 
 def test_a_tied_head_stays_stock_and_gpt2_prunes_along_its_outputs():

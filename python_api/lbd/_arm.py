@@ -31,7 +31,7 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
         closure: Returns one loss per example, shape ``(batch,)``, or a scalar. Per-example losses
             give a far less noisy gradient, but need each layer's ``batch_dim`` to be right, and
             examples that do not interact after a mask. If shapes alone cannot confirm a layer's
-            ``batch_dim``, its first step runs the closure three more times to test it.
+            ``batch_dim``, its first step runs the closure four more times to test it.
 
     Example:
         >>> import lbd

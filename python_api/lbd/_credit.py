@@ -1,18 +1,21 @@
 """Checking that each example's loss is credited to its own masks.
 
-The size of a dropout's batch dimension nearly always shows a wrong one. If another dimension has
-that size too, an experiment decides: dropping half of the examples must not affect the rest.
+A layer's batch dimension holds the examples, or an equal run of rows for each, as when windows or
+heads have been merged into it. Its size usually shows a wrong one. If it holds runs, or another
+dimension has its size too, an experiment decides: dropping half of the examples must leave the
+others' losses as they were.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from lbd._batch_norm import using_batch_statistics
 from lbd._layers import name_in
-from lbd._losses import fit, misfit
+from lbd._losses import misfit
 from lbd._modes import eagerly, modes
 from lbd._passes import Pass, Site
 from lbd._replay import traceless
@@ -21,47 +24,69 @@ from lbd._uncompiled import uncompiled
 
 _CURE = (
     "Set its batch_dim, which lbd.convert also takes: 1 for sequence-first tensors, or None if no "
-    "dimension is the batch alone. Or return the mean loss from the closure, which is noisier."
+    "dimension is the batch. Or return the mean loss from the closure, which is noisier."
 )
-# The batch dimension that each layer has been seen to get right. A model stands for its
-# functional calls.
-_settled: "weakref.WeakKeyDictionary[nn.Module, int | None]" = weakref.WeakKeyDictionary()
+# Each layer's batch dimension when it was checked, and whether it was shown to hold runs.
+# A model stands for its functional calls.
+_settled: "weakref.WeakKeyDictionary[nn.Module, tuple[int | None, bool]]"
+_settled = weakref.WeakKeyDictionary()
 
 
 def site_name(model: nn.Module, site: Site) -> str:
     return "an lbd.functional call" if site.layer is None else name_in(model, site.layer)
 
 
+def _rows(site: Site) -> int:
+    return 1 if site.batch_dim is None else site.shape[site.batch_dim]
+
+
+def _where(model: nn.Module, site: Site) -> str:
+    return f"dimension {site.batch_dim} of the input {site.shape} of {site_name(model, site)}"
+
+
+def _misfit(model: nn.Module, site: Site, losses: Tensor) -> ValueError:
+    hint = f"If you do, the batch is not {_where(model, site)}. {_CURE}"
+    return misfit("arm_loss", losses, _rows(site), hint)
+
+
 def check_sizes(model: nn.Module, sites: Sequence[Site], losses: Tensor) -> None:
-    for site in sites:
-        examples = 1 if site.batch_dim is None else site.shape[site.batch_dim]
-        if not fit(losses, examples):
-            hint = (
-                f"If you do, the batch is not dimension {site.batch_dim} of the input {site.shape} "
-                f"of {site_name(model, site)}. {_CURE}"
-            )
-            raise misfit("arm_loss", losses, examples, hint)
-
-
-def _leaks(losses: Tensor, base: Tensor, parity: int) -> bool:
-    change = (losses.float() - base.float()).abs().nan_to_num(0, 0)
-    rounding = 8 * torch.finfo(base.dtype).eps * base.abs()
-    # Kernels that do not repeat exactly also move the others, but by far less.
-    return bool((change > rounding + change[parity::2].max() / 10)[1 - parity :: 2].any())
+    """Raise unless the losses can be shared out. All examples share a mask of one row."""
+    for site in sites if losses.dim() else ():
+        rows, batch = _rows(site), len(losses)
+        if losses.dim() > 1 or not (rows in (1, batch) or (0 < batch < rows and rows % batch == 0)):
+            raise _misfit(model, site, losses)
 
 
 @uncompiled
-def _examples_are_apart(modules: Sequence[nn.Module], closure: Callable[[], Tensor]) -> bool:
+def _experiment(
+    modules: Sequence[nn.Module],
+    closure: Callable[[], Tensor],
+    layers: Collection[nn.Module | None],
+    batch: int,
+) -> Literal["apart", "mixed", "unknown"]:
+    """Return whether the examples of these layers' masks stay apart."""
+
     def run(parity: int | None) -> Tensor:
-        with traceless(modules), Pass(antithetic=True, silenced=parity).keep_turns(modules):
+        def silence(layer: nn.Module | None, y: Tensor, dim: int) -> None:
+            if parity is not None and layer in layers and y.shape[dim] > 1:
+                y.transpose(0, dim).unflatten(0, (batch, -1))[parity::2] = 0
+
+        with traceless(modules), Pass(antithetic=True, edit=silence).keep_turns(modules):
             return closure().clone()
 
     batch_norms = using_batch_statistics(modules)  # They have a warning of their own.
     if any(norm.running_mean is None for norm in batch_norms):
-        return True
+        return "unknown"
     with modes(dict.fromkeys(batch_norms, False)), eagerly():  # It is not worth compiling.
-        base, *trials = run(None), run(0), run(1)
-    return len(base) < 2 or not any(_leaks(trials[parity], base, parity) for parity in (0, 1))
+        base, *others = run(None), run(None), run(0), run(1)
+    if not layers:
+        return "unknown"
+    noise, *changes = ((other.float() - base.float()).abs().nan_to_num(0, 0) for other in others)
+    floor = 8 * torch.finfo(base.dtype).eps * base.abs() + 10 * noise.max()
+    for parity, change in enumerate(changes):
+        if (change > floor + change[parity::2].max() / 1000)[1 - parity :: 2].any():
+            return "mixed"
+    return "apart" if any((change > floor).any() for change in changes) else "unknown"
 
 
 def check_dimensions(
@@ -71,24 +96,46 @@ def check_dimensions(
     sites: Sequence[Site],
     losses: Tensor,
 ) -> None:
-    """Raise if a batch dimension has the right size by coincidence. Each layer is checked once."""
+    """Raise if a batch dimension has a fitting size by coincidence. Each layer is checked once."""
     if not losses.dim():
         return
     batch = len(losses)
-    owned = [(model if s.layer is None else s.layer, s) for s in sites if s.batch_dim is not None]
-    new = [(owner, site) for owner, site in owned if _settled.get(owner) != site.batch_dim]
+
+    def owner(site: Site) -> nn.Module:
+        return model if site.layer is None else site.layer
+
+    def has_runs(site: Site) -> bool:
+        return _rows(site) > batch > 1
+
+    def is_new(site: Site) -> bool:
+        dim, runs = _settled.get(owner(site), (None, False))
+        return dim != site.batch_dim or (has_runs(site) and not runs)
+
+    credited = [site for site in sites if site.batch_dim is not None]
+    new = list(filter(is_new, credited))
     if not new:
         return
-    doubtful = [s for _, s in new if s.shape[s.batch_dim or 0] > 1 and s.shape.count(batch) > 1]
+    merged = list(filter(has_runs, new))
+    doubtful = merged + [s for s in new if _rows(s) == batch > 1 and s.shape.count(batch) > 1]
     # A forward pass may communicate, so all ranks must run the same number, whatever their shapes.
     together = world_size() > 1
-    experiment = len(new) == len(owned) if together else bool(doubtful)
-    if experiment and not _examples_are_apart(modules, closure) and doubtful:
+    first_step = not any(owner(site) in _settled for site in credited)
+    verdict = "unknown"
+    if first_step if together else doubtful:
+        verdict = _experiment(modules, closure, {site.layer for site in doubtful}, batch)
+    if merged and verdict == "mixed":
+        raise _misfit(model, merged[0], losses)
+    if merged and verdict == "unknown":
+        raise ValueError(
+            f"arm_loss got {batch} losses, and could not confirm that {_where(model, merged[0])} "
+            f"holds a run of rows for each. {_CURE}"
+        )
+    if verdict == "mixed":
         raise ValueError(
             "One example's masks change another's loss, so per-example losses would give the rates "
-            f"a wrong gradient. Either examples interact, or the batch is not dimension "
-            f"{doubtful[0].batch_dim} of the input {doubtful[0].shape} of "
-            f"{site_name(model, doubtful[0])}, or of a later layer. {_CURE}"
+            "a wrong gradient. Either examples interact, or the batch is not "
+            f"{_where(model, doubtful[0])}, or of a later layer. {_CURE}"
         )
     if batch > 1 or together:
-        _settled.update((owner, site.batch_dim) for owner, site in new)
+        _settled.update((owner(site), (site.batch_dim, False)) for site in new)
+        _settled.update((owner(site), (site.batch_dim, True)) for site in merged)

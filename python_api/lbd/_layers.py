@@ -145,7 +145,7 @@ class BernoulliDropout(nn.Module):
 
     @property
     def batch_dim(self) -> int | None:
-        """The dimension of the input that holds the examples, or None if no one does."""
+        """The dimension of the input that holds the examples, or None if none does."""
         return self._batch_dim
 
     @batch_dim.setter
@@ -154,7 +154,7 @@ class BernoulliDropout(nn.Module):
             allowed = "0" if self._channel_masks else "an integer"
             raise ValueError(
                 f"The batch_dim of a {type(self).__name__} must be {allowed} or None, but got "
-                f"{dim!r}. Pass None if no dimension is the batch alone."
+                f"{dim!r}. Pass None if no dimension is the batch."
             )
         self._batch_dim = dim
 
@@ -256,8 +256,8 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
         num_features: Learn one rate for each of this many features. By default they share one.
         dim: The dimension of the input that holds the features.
         batch_dim: The dimension that holds the examples, for :func:`arm_loss`'s per-example
-            losses: 1 for sequence-first tensors. With None, each mask entry answers for the whole
-            batch's loss, which is right for any layout but noisier.
+            losses: 1 for sequence-first tensors. It may hold an equal run of rows for each. With
+            None, each mask entry answers for the whole batch's loss: always right, but noisier.
         learn: If False the layer is a faster ``nn.Dropout``: ``p`` may be 0 or 1, there is no
             parameter, and backward needs only an 8-byte key.
         prior: The drop rate that :func:`kl_divergence` pulls towards. It defaults to ``p``;

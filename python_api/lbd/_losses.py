@@ -13,11 +13,6 @@ def check_type(caller: str, losses: object) -> Tensor:
     return losses
 
 
-def fit(losses: Tensor, examples: int) -> bool:
-    """Whether there is one loss, or one for each of a mask's examples. All share a mask of one."""
-    return not losses.dim() or (losses.dim() == 1 and examples in (1, len(losses)))
-
-
 def misfit(caller: str, losses: Tensor, examples: int, hint: str) -> ValueError:
     """Return the error for losses that do not fit. ``hint`` follows if the mask may be at fault."""
     return ValueError(

@@ -4,7 +4,7 @@
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -40,12 +40,14 @@ class Pass:
 
     Args:
         antithetic: Use the antithetic masks.
-        silenced: 0 or 1, to drop all of the even or of the odd examples as well.
+        edit: Gets each antithetic call's layer, output and batch dimension, to change in place.
     """
 
-    def __init__(self, antithetic: bool, silenced: int | None = None) -> None:
+    def __init__(
+        self, antithetic: bool, edit: Callable[[nn.Module | None, Tensor, int], None] | None = None
+    ) -> None:
         self.antithetic = antithetic
-        self.silenced = silenced
+        self.edit = edit
         self.last = _Link(None, None)
         self._turns: dict[DistributedDataParallel, bool] = {}
 
@@ -116,8 +118,8 @@ def _dropout_in_pass(
         y = _autograd.antithetic_dropout(x, call)
         if not torch.compiler.is_dynamo_compiling():  # arm_loss may have been given what it wraps.
             current.keep_turns([DistributedDataParallel._active_ddp_module])
-        if current.silenced is not None and batch_dim is not None and x.shape[batch_dim] > 1:
-            y.transpose(0, batch_dim)[current.silenced :: 2] = 0
+        if current.edit is not None and batch_dim is not None:
+            current.edit(layer, y, batch_dim)
     elif torch.is_grad_enabled():
         y, token = _autograd.dropout_with_token(x, call)
         if batch_dim is None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from lbd import _passes
-from lbd._losses import check_type, fit, misfit
+from lbd._losses import check_type, misfit
 from lbd._uncompiled import uncompiled
 from lbd_kernels import _autograd, _call
 
@@ -139,7 +139,7 @@ def pair_loss(losses: Tensor, antithetic_losses: Tensor, tokens: Sequence[Tensor
     for branch in (losses, antithetic_losses):
         check_type("pair_loss", branch)
         for token in tokens:
-            if not fit(branch, len(token)):
+            if branch.dim() > 1 or (branch.dim() and len(token) not in (1, len(branch))):
                 hint = "If dimension 0 of a dropout's input is not the batch, pass the mean loss."
                 raise misfit("pair_loss", branch, len(token), hint)
     if losses.shape != antithetic_losses.shape:

@@ -56,6 +56,22 @@ def _runs_children(module: nn.Module) -> bool:
     )
 
 
+def _is_unmentioned(tree: Tree, name: str) -> bool:
+    """Whether nothing above a module names it, or looks up children by a name that it computes."""
+    for alias in tree.aliases(name):
+        above = tree.ancestors(alias)
+        if not above or type(above[0]).forward is nn.Module.forward or _runs_children(above[0]):
+            return False
+        own = (m.body for m in bytecode.methods(type(above[0])) if m.name == "forward")
+        if any({"getattr", "_modules"} & {*body.__code__.co_names} for body in own):
+            return False
+        methods = (method for module in above for method in bytecode.methods(type(module)))
+        attribute = alias.rpartition(".")[2]
+        if any(attribute in chain for method in methods for chain in bytecode.chains(method.body)):
+            return False
+    return True
+
+
 def _altered(module: nn.Module, convertible: bool) -> str | None:
     if parametrize.is_parametrized(module):
         return "its weight is parametrised"
@@ -71,6 +87,8 @@ def _module_site(tree: Tree, name: str, module: _DropoutNd) -> Site:
     site.obstacle = _altered(module, type(module) in DROPOUTS)
     if "p" in _uses(tree, name):
         site.doubt = "its parent reads its .p, as for fused attention, and may never call it"
+    elif _is_unmentioned(tree, name):
+        site.doubt = "no module above it refers to it"
     return site
 
 
