@@ -236,6 +236,8 @@ class Base(nn.Module):
     def forward(self, x):
         return x + 1
 
+    tail = head
+
 
 class Functional(Base):
     def __init__(self):

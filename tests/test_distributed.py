@@ -11,21 +11,25 @@ import pytest
 import two_ranks
 
 
-@pytest.fixture(scope="module")
-def outcome(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+def torchrun(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    run = subprocess.run(
-        [*torchrun, *address, two_ranks.__file__, folder],
+    return subprocess.run(
+        [*launcher, *address, *arguments],
         env=os.environ | loopback,
         capture_output=True,
         text=True,
         timeout=400,
     )
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    run = torchrun(two_ranks.__file__, folder)
     return [json.loads(path.read_text()) for path in folder.glob("*.json")], run.stderr
 
 

@@ -166,7 +166,8 @@ def _origin(cls: type) -> tuple[type, frozenset[int]]:
 @functools.cache
 def _calls_of(cls: type) -> tuple[DropoutCall, ...]:
     own = (m for m in bytecode.methods(cls) if not str(m.body.__module__).startswith("torch.nn."))
-    return tuple(call for method in own for call in _calls_in(method))
+    distinct = {method.function: method for method in own}.values()  # One may have two names.
+    return tuple(call for method in distinct for call in _calls_in(method))
 
 
 def dropout_calls(module: nn.Module) -> dict[str, DropoutCall]:
@@ -231,7 +232,9 @@ def _subclass(cls: type, indices: frozenset[int]) -> type:
                 "Use the version of its code that they came from."
             )
         by_method.setdefault(calls[i].method, {})[calls[i].position] = f"{PREFIX}{i}"
-    namespace = {method.name: _rewrite(method, layers) for method, layers in by_method.items()}
+    new = {method.function: _rewrite(method, layers) for method, layers in by_method.items()}
+    visible = (method for method in bytecode.methods(cls) if not method.overridden)
+    namespace = {method.name: new[method.function] for method in visible if method.function in new}
     # Libraries look classes up by name, so the subclass keeps all of its base's.
     identity = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     own = {"_lbd_rewritten": (cls, indices), "__reduce_ex__": _reduce}

@@ -180,8 +180,8 @@ def convert(
         to: ``"learnable"`` or ``"frozen"`` converts dropout layers and the ``F.dropout`` calls in
             modules' methods. ``"variational"`` converts linear and convolution layers.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments to run the
-            model on, leaving no trace. They show which sites are called. Without them, sites that
-            may not be are skipped.
+            model on, leaving no trace. They show which sites are called. Without them, a site is
+            skipped if the model's code suggests that it is not.
         include: Convert only these modules.
         exclude: Leave these modules alone.
         insert: Adds dropout after modules. It maps each to a rate, or to a stock layer such as

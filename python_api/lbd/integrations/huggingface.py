@@ -129,6 +129,8 @@ class Trainer(transformers.Trainer):
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
         kwargs.update(zip(["num_items_in_batch"], args, strict=False))
+        if self.is_fsdp_enabled:
+            keep_float32_if_sharded(self.model)
         if not (model.training and torch.is_grad_enabled()):
             return super().compute_loss(model, inputs, return_outputs, **kwargs)
         layers = learnable_layers(self.model).values()
@@ -162,8 +164,6 @@ class Trainer(transformers.Trainer):
             done = counted or self.compute_loss_func is not None
         batches = self.current_gradient_accumulation_steps if done else 1
         self._kl_share = self._kl_weight() / batches
-        if self.is_fsdp_enabled:
-            keep_float32_if_sharded(self.model)
         return super().training_step(model, inputs, num_items_in_batch)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:

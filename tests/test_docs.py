@@ -1,0 +1,39 @@
+"""The code in the docs runs, and their links lead somewhere."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from test_distributed import torchrun
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S))
+
+
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if code_in(page)])
+def test_the_code_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text(code_in(PAGES[name]), encoding="utf-8")
+    if name == "distributed.md":
+        run = torchrun(script)
+        assert run.returncode == 0, run.stderr
+    else:
+        runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_links(name):
+    page = PAGES[name]
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
