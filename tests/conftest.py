@@ -12,6 +12,8 @@ from lbd_kernels import _dispatch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
 
+os.environ.pop("PYTEST_XDIST_WORKER", None)  # It would turn off the benchmarks' timer.
+
 ROOT = Path(__file__).parent.parent
 INSTRUCTION_SETS = ["avx512", "avx512-emulated", "avx2", "portable"]
 

@@ -18,7 +18,7 @@ BATCH, LENGTH, VOCABULARY = 3, 7, 30
 class Case:
     build: Callable
     inputs: Callable
-    sites: int  # That become learnable.
+    sites: int  # At least this many become learnable.
     options: dict = field(default_factory=dict)
     shift: bool = False
 

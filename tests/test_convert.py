@@ -128,6 +128,7 @@ X = torch.ones(3, 5)
         ("learnable", {"exclude": [3]}, "by name or by class"),
         ("learnable", {"p": 1}, "strictly between"),
         ("learnable", {"insert": ["0"]}, "must be a dict"),
+        ("learnable", {"layer_options": ["prior"]}, "must be a dict"),
         ("learnable", {"insert": {"0": 2.0}}, "strictly between"),
         ("learnable", {"insert": {"0": nn.ReLU()}}, "stock dropout"),
         ("learnable", {"per_feature": True}, "example_inputs"),
@@ -202,6 +203,35 @@ def test_what_is_skipped_and_why():
         [*words[:4], "a number", *words[4:], "Lazy"], reasons.values(), strict=True
     ):
         assert word in reason
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("to", ["learnable", "variational"])
+def test_torchscript_is_reported(to):
+    with pytest.raises(ValueError, match="it is TorchScript"):
+        lbd.convert(torch.jit.script(mlp()), to)
+
+
+def test_a_dropout_that_is_reached_indirectly_is_not_taken_for_unused():
+    class ByName(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.drop0 = nn.Dropout()
+
+        def forward(self, x):
+            return getattr(self, f"drop{len(x) * 0}")(x)
+
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.by_name, self.idle = nn.Linear(2, 2), ByName(), nn.Dropout()
+            self.inner.drop = nn.Dropout()
+
+        def forward(self, x):
+            return self.inner.drop(self.by_name(x))
+
+    report = lbd.convert(Outer(), "learnable")
+    assert ([*report.converted], [*report.skipped]) == (["inner.drop", "by_name.drop0"], ["idle"])
 
 
 def test_inserted_dropout_runs_once_after_its_module_and_keeps_the_keys():

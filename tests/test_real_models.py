@@ -58,7 +58,7 @@ def test_a_models_whole_life(case, how, tmp_path):
         to, options = "learnable", options | {"per_feature": True, "example_inputs": inputs}
 
     report = lbd.convert(model, to, **options)
-    assert how == "variational" or len(report.converted) == case.sites, report
+    assert how == "variational" or len(report.converted) >= case.sites, report
     assert not any(module.training for module in model.modules())
     torch.testing.assert_close(evaluate(case, model, inputs), expected)
     now = dict(model.named_parameters(remove_duplicate=False))

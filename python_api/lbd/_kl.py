@@ -92,7 +92,6 @@ def kl_divergence(
 def _variational_term(layer: VariationalLayer, constants: Constants) -> _Part:
     weight: Any = layer.weight
     log_sigma2: Any = layer.log_sigma2
-    n = math.prod(size for d, size in enumerate(weight.shape) if d != layer._output_dim)
     sharded = None
     if is_sharded(weight) or is_sharded(log_sigma2):
         alike = getattr(weight, "placements", None) == getattr(log_sigma2, "placements", None)
@@ -105,6 +104,7 @@ def _variational_term(layer: VariationalLayer, constants: Constants) -> _Part:
     # From a prior of variance mean(weight^2 + sigma^2), a group's n weights diverge by
     # n / 2 * (log(1 + 1 / alpha) + log mean sigma^2 - mean log sigma^2).
     signal, log_noise = layer._signal_and_log_noise(weight, log_sigma2)
+    n = math.prod([size for d, size in enumerate(weight.shape) if d != layer._output_dim])
     unevenness = (log_noise - math.log(max(n, 1)) - log_sigma2).sum() / 2
     return n * variational_kl(signal, log_noise, (0.0, *constants[1:])) + unevenness, sharded
 

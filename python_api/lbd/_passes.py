@@ -51,7 +51,7 @@ class Pass:
         self.last = _Link(None, None)
         self._turns: dict[DistributedDataParallel, bool] = {}
 
-    def keep_turns(self, modules: Iterable[nn.Module | None]) -> "Pass":
+    def keep_turns(self, modules: Iterable[nn.Module]) -> "Pass":
         """DDP sends rank 0's buffers in the forward pass that follows one with gradients. A pass
         on copies of the buffers must not use that turn up.
         """
@@ -117,7 +117,9 @@ def _dropout_in_pass(
     elif current.antithetic:
         y = _autograd.antithetic_dropout(x, call)
         if not torch.compiler.is_dynamo_compiling():  # arm_loss may have been given what it wraps.
-            current.keep_turns([DistributedDataParallel._active_ddp_module])
+            wrapper = DistributedDataParallel._active_ddp_module
+            if wrapper is not None:
+                current.keep_turns([wrapper])
         if current.edit is not None and batch_dim is not None:
             current.edit(layer, y, batch_dim)
     elif torch.is_grad_enabled():

@@ -150,6 +150,7 @@ def mc_predict(
         )
     if not isinstance(samples, numbers.Integral) or samples < 2:
         raise ValueError(f"samples must be an integer of 2 or more, but got {samples!r}. Try 30.")
+    kwargs.update(model_kwargs or {})
     modules = list(model.modules())
     noisy = [module for module in modules if _is_noisy(module)]
     flags = dict.fromkeys(modules, False) | dict.fromkeys(noisy, not share_masks)
@@ -162,7 +163,7 @@ def mc_predict(
         before = rng_states(modules)
         for i in range(samples):
             keywords = {name: _copy(value) for name, value in kwargs.items()}
-            sample = _pick(model(*map(_copy, args), **keywords, **(model_kwargs or {})), output)
+            sample = _pick(model(*map(_copy, args), **keywords), output)
             totals.add(sample)
             if i == 0:
                 after = rng_states(modules)

@@ -215,9 +215,10 @@ def convert(
         "batch_dim": batch_dim != _AUTOMATIC,
         "feature_dim": feature_dim != _AUTOMATIC,
     }
+    for name, value, key in (("insert", insert, "fc1"), ("layer_options", layer_options, "prior")):
+        if value is not None and not isinstance(value, Mapping):
+            raise TypeError(f'{name} must be a dict, such as {{"{key}": 0.1}}, but got {value!r}.')
     _check_options(to, given, layer_options or {})
-    if insert is not None and not isinstance(insert, Mapping):
-        raise TypeError(f'insert must be a dict, such as {{"fc1": 0.1}}, but got {insert!r}.')
     if per_feature and example_inputs is None:
         raise ValueError("per_feature needs to see each site's width. Pass example_inputs too.")
     if given["feature_dim"] and not per_feature:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
@@ -80,6 +81,11 @@ def _altered(module: nn.Module, convertible: bool) -> str | None:
     return "its forward has been replaced" if "forward" in vars(module) else None
 
 
+def _scripted_site(name: str, module: nn.Module, *kinds: str) -> Iterator[Site]:
+    if str(getattr(module, "original_name", "")).startswith(kinds):
+        yield Site(name, "module", obstacle="it is TorchScript. Convert the original module")
+
+
 def _module_site(tree: Tree, name: str, module: _DropoutNd) -> Site:
     if isinstance(module, BernoulliDropout):
         return Site(name, "module", type(module), present=True)
@@ -139,9 +145,10 @@ def _template(value: Any) -> tuple[type, float]:
 
 def _inserted_site(tree: Tree, name: str, kind: type, p: float) -> Site:
     target, obstacle = tree.modules[name], None
-    while type(target).forward is nn.Sequential.forward and target._modules:
+    while type(target).forward is nn.Sequential.forward and list(target.children()):
         calls_before = len(tree.names[target])
-        name = join(name, list(target._modules)[-1])  # Its last layer gives its output.
+        layers = [key for key, layer in target._modules.items() if layer is not None]
+        name = join(name, layers[-1])  # Its last layer gives its output.
         target = tree.modules[name]
         if len(tree.names[target]) > calls_before:
             obstacle = "the last layer of that Sequential is used elsewhere too"
@@ -160,6 +167,8 @@ def dropout_sites(tree: Tree, insert: Mapping[Any, Any]) -> list[Site]:
     for module, (name, *_) in tree.names.items():
         if isinstance(module, _DropoutNd):
             found = [_module_site(tree, name, module)]
+        elif isinstance(module, torch.jit.ScriptModule):
+            found = list(_scripted_site(name, module, "Dropout"))
         else:
             found = [*_call_sites(name, module), *_number_sites(name, module)]
         sites.update((site.name, site) for site in found)
@@ -179,6 +188,8 @@ def variational_sites(tree: Tree) -> list[Site]:
         convertible = variational_class(type(module)) is not None
         if isinstance(module, VariationalLayer):
             sites.append(Site(name, "module", type(module), present=True))
+        elif isinstance(module, torch.jit.ScriptModule):
+            sites += _scripted_site(name, module, "Linear", "Conv")
         elif isinstance(module, nn.MultiheadAttention):
             reason = "nn.MultiheadAttention applies its projections without calling a layer"
             sites.append(Site(name, "module", type(module), obstacle=reason))
