@@ -224,14 +224,15 @@ def test_a_dropout_that_is_reached_indirectly_is_not_taken_for_unused():
     class Outer(nn.Module):
         def __init__(self):
             super().__init__()
-            self.inner, self.by_name, self.idle = nn.Linear(2, 2), ByName(), nn.Dropout()
-            self.inner.drop = nn.Dropout()
+            self.inner, self.by_name, self.own = nn.Linear(2, 2), ByName(), nn.Dropout()
+            self.inner.drop, self.inner.own = nn.Dropout(), nn.Dropout()
 
         def forward(self, x):
-            return self.inner.drop(self.by_name(x))
+            return self.own([self.inner][len(x) * 0].drop(self.by_name(x)))
 
     report = lbd.convert(Outer(), "learnable")
-    assert ([*report.converted], [*report.skipped]) == (["inner.drop", "by_name.drop0"], ["idle"])
+    assert list(report.converted) == ["inner.drop", "by_name.drop0", "own"]
+    assert list(report.skipped) == ["inner.own"]
 
 
 def test_inserted_dropout_runs_once_after_its_module_and_keeps_the_keys():

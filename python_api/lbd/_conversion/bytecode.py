@@ -44,8 +44,8 @@ def _chains(code: CodeType) -> Iterator[list[str]]:
     chain: list[str] = []
     for instruction in dis.get_instructions(code):
         name, value = instruction.opname, instruction.argval
-        if name in ("LOAD_ATTR", "LOAD_METHOD") and chain:
-            chain.append(value)
+        if name in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain = [*(chain or [""]), value]  # "" is an expression, as in layers[0].dropout.
         elif name != "EXTENDED_ARG":
             if chain:
                 yield chain

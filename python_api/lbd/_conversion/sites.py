@@ -66,10 +66,15 @@ def _is_unmentioned(tree: Tree, name: str) -> bool:
         own = (m.body for m in bytecode.methods(type(above[0])) if m.name == "forward")
         if any({"getattr", "_modules"} & {*body.__code__.co_names} for body in own):
             return False
-        methods = (method for module in above for method in bytecode.methods(type(module)))
         attribute = alias.rpartition(".")[2]
-        if any(attribute in chain for method in methods for chain in bytecode.chains(method.body)):
-            return False
+        for module in above:
+            for method in bytecode.methods(type(module)):
+                # Above the parent, self.dropout is another module.
+                other = (
+                    (bytecode.self_name(method.body), attribute) if module is not above[0] else ()
+                )
+                if any(attribute in c[1:] and c[:2] != other for c in bytecode.chains(method.body)):
+                    return False
     return True
 
 
