@@ -1,46 +1,15 @@
 """convert and revert on small models, each with one awkward habit."""
 
 import copy
-import functools
-import importlib.util
-import io
 import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.nn.functional import dropout2d as drop_channels
 from torch.nn.utils import parametrizations
 
 import lbd
-
-
-def mlp():
-    return nn.Sequential(
-        nn.Linear(5, 8),
-        nn.ReLU(),
-        nn.Dropout(0.2),
-        nn.Linear(8, 6),
-        nn.Dropout(0.4),
-        nn.Linear(6, 2),
-    )
-
-
-def picture(model):
-    """All that a failed or undone conversion must leave alone."""
-    modules = [
-        (
-            name,
-            id(m),
-            type(m),
-            m.training,
-            sorted(vars(m)),
-            [*m._forward_hooks, *m._forward_pre_hooks],
-        )
-        for name, m in model.named_modules(remove_duplicate=False)
-    ]
-    return modules, {name: x.tolist() for name, x in model.state_dict().items()}
+from conversion import X, mlp, picture
 
 
 def test_identity_hooks_flags_and_options_survive():
@@ -116,9 +85,6 @@ def test_selecting(options, expected):
     assert all(name in str(report) for name in ("a.2", "a.4", "b.0.2", "b.0.4"))
 
 
-X = torch.ones(3, 5)
-
-
 @pytest.mark.parametrize(
     ("to", "options", "message"),
     [
@@ -188,6 +154,13 @@ def test_example_inputs_leave_no_trace_and_give_widths():
     assert (model[0].num_features, model[4].num_features) == (2, None)
 
 
+def test_example_inputs_do_not_initialise_a_lazy_layer():
+    model = nn.Sequential(nn.LazyLinear(2), nn.Dropout())
+    with pytest.raises(RuntimeError, match="lazy LazyLinear '0'"):
+        lbd.convert(model, "learnable", example_inputs=X)
+    assert model[0].has_uninitialized_params()
+
+
 def test_what_is_skipped_and_why():
     class Own(nn.Dropout):
         pass
@@ -249,102 +222,6 @@ def test_inserted_dropout_runs_once_after_its_module_and_keeps_the_keys():
     assert ((outputs == 0).float().mean().round(decimals=1), last.all()) == (0.5, True)
     assert model.rnn.inserted_dropout.batch_dim == 1
     assert torch.equal(model.eval().body(x), expected)
-
-
-def logged(method):
-    @functools.wraps(method)
-    def wrapper(self, *args, **kwargs):
-        self.log.append(method.__name__)
-        return method(self, *args, **kwargs)
-
-    return wrapper
-
-
-class Base(nn.Module):
-    def head(self, x, *, scale=2):
-        return drop_channels(input=x[..., None, None], training=self.training) * scale
-
-    def forward(self, x):
-        return x + 1
-
-    tail = head
-
-
-class Functional(Base):
-    def __init__(self):
-        super().__init__()
-        self.rate, self.log, self.__gain = 0.25, [], 3
-        self.linear = nn.Linear(4, 4)
-
-    @logged
-    @torch.enable_grad()
-    def forward(self, x, rate=0.0):
-        x = F.dropout(
-            F.dropout(self.linear(x), self.rate, self.training), 0.1, self.training
-        ).tanh()
-        x = sum(
-            [
-                torch.nn.functional.dropout(x, p=float(self.rate), training=self.training)
-                for _ in "ab"
-            ]
-        )
-        x = F.dropout(x, rate, self.training)
-        x = F.dropout(x, 0.0)
-        return self.head(super().forward(x)) * self.__gain
-
-
-def test_functional_calls_become_layers():
-    model, other, x = Functional(), Functional(), torch.randn(6, 4)
-    expected, before = model.eval()(x), picture(model)
-    report = lbd.convert(model, "learnable")
-    layers = [model.get_submodule(name) for name in report.converted]
-    assert [(type(layer), layer.p) for layer in layers] == [
-        *((lbd.LearnableDropout, p) for p in (0.1, 0.25, 0.25)),
-        (lbd.LearnableDropout2d, 0.5),
-    ]
-    assert "rate, is known only at run time" in report.skipped["dropout_call_3"]
-    assert "training=self.training" in report.skipped["dropout_call_4"]
-    assert (isinstance(model, Functional), type(other)) == (True, Functional)
-    assert torch.equal(model(x), expected)
-    assert model.log == ["forward", "forward"]
-
-    calls = []
-    for layer in layers:
-        layer.register_forward_hook(lambda layer, *_: calls.append(layers.index(layer)))
-    model.train()(x).sum().backward()
-    assert calls == [1, 0, 2, 2, 3]
-    assert all(layer.keep_logit.grad.any() for layer in layers)
-    twin = copy.deepcopy(model)
-    twin.zero_grad()
-    lbd.revert(model.eval())
-    assert picture(model) == before
-    assert twin.dropout_call_0.keep_logit is not layers[0].keep_logit
-
-
-def test_functional_calls_convert_a_few_at_a_time():
-    model = Functional()
-    lbd.convert(model, "learnable", include="dropout_call_1")
-    lbd.convert(model, "learnable", exclude="dropout_call_2")
-    model(torch.randn(6, 4)).sum().backward()
-    rates = {name: p.grad for name, p in model.named_parameters() if "keep_logit" in name}
-    assert sorted(rates) == [f"dropout_call_{i}.keep_logit" for i in (0, 1, 5)]
-    assert all(gradient.any() for gradient in rates.values())
-
-
-def test_source_that_is_missing_or_has_changed_is_not_used(tmp_path):
-    source = (
-        "import torch\nclass Net(torch.nn.Module):\n    def forward(self, x):\n"
-        "        return torch.nn.functional.dropout(x + 1, 0.1, self.training)\n"
-    )
-    namespace, path = {}, tmp_path / "net.py"
-    exec(source, namespace)
-    path.write_text(source)
-    spec = importlib.util.spec_from_file_location("net", path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    path.write_text(source.replace("x + 1", "x - 1"))
-    for cls in (namespace["Net"], module.Net):
-        with pytest.raises(ValueError, match="is missing, or has changed"):
-            lbd.convert(cls(), "learnable")
 
 
 def tiny_weights():
@@ -409,69 +286,3 @@ def test_revert_takes_the_learned_rate_and_refuses_subclasses():
         lbd.revert(model)
     lbd.revert(model[0])
     assert (type(model[0]), model[0].p) == (nn.Dropout, 0.3)
-
-
-def test_a_reverted_or_pruned_model_does_not_need_lbd():
-    model = Functional()
-    lbd.convert(model, "learnable", insert={"linear": 0.1})
-    lbd.convert(model, "variational")
-    small, _ = lbd.prune(model)
-    lbd.revert(model)
-    for net in (model, small):
-        torch.save(net, file := io.BytesIO())
-        assert b"lbd" not in file.getvalue()
-        assert [name for name, _ in net.named_modules()] == ["", "linear"]
-
-
-@pytest.fixture
-def saved(tmp_path):
-    model = mlp()
-    lbd.convert(model, "learnable", per_feature=True, example_inputs=X, insert={"1": 0.1})
-    lbd.convert(model, "variational", include="3", layer_options={"threshold": 2})
-    for rate in lbd.param_groups(model)[1]["params"]:
-        rate.data += torch.randn_like(rate)
-    model[4].p = 0
-    lbd.save_conversion(torch.compile(model), tmp_path / "lbd.pt")
-    return model, tmp_path / "lbd.pt"
-
-
-def test_a_conversion_loads_twice(saved):
-    (model, path), fresh = saved, mlp()
-    fresh.load_state_dict(model.state_dict(), strict=False)
-    for _ in range(2):
-        lbd.load_conversion(fresh, path)
-        torch.testing.assert_close(fresh.state_dict(), model.state_dict(), rtol=0, atol=0)
-        assert str(fresh) == str(model)
-
-
-@pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        (lambda m: m.__delitem__(slice(4, None)), "'4', but there is no such module"),
-        (lambda m: m.__setitem__(4, nn.Dropout2d()), "that is a Dropout2d"),
-        (lambda m: m.__setitem__(3, nn.Linear(8, 7)), r"not shaped \(6, 8\)"),
-        (lambda m: lbd.convert(m, "learnable"), "another num_features"),
-    ],
-)
-def test_a_conversion_that_does_not_fit(saved, edit, message):
-    model = mlp()
-    edit(model)
-    before = picture(model)
-    with pytest.raises(ValueError, match=message):
-        lbd.load_conversion(model, saved[1])
-    assert picture(model) == before
-
-
-def test_bad_conversion_files(saved):
-    path = saved[1]
-    with pytest.raises(ValueError, match="no lbd layer"):
-        lbd.save_conversion(mlp(), path)
-    with pytest.raises(TypeError, match=r"\(model, path\)"):
-        lbd.load_conversion(path, mlp())
-    path.write_bytes(path.read_bytes()[:-200])
-    with pytest.raises(ValueError, match="damaged"):
-        lbd.load_conversion(mlp(), path)
-    for contents, message in ((mlp().state_dict(), "load_state_dict"), ({"format": 2}, "Upgrade")):
-        torch.save(contents, path)
-        with pytest.raises(ValueError, match=message):
-            lbd.load_conversion(mlp(), path)

@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from lbd import _batch_norm, _passes
 from lbd._credit import check_dimensions, check_sizes, site_name
-from lbd._layers import name_in
 from lbd._losses import check_type
 from lbd._passes import Pass, Site
-from lbd._replay import traceless
+from lbd._replay import refuse_lazy, traceless
 from lbd_kernels._autograd import attach_gap
 
 
@@ -53,12 +51,7 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
         return check_type("arm_loss", closure()).mean()
 
     modules = list(model.modules())
-    for module in modules:
-        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
-            raise RuntimeError(
-                f"arm_loss cannot repeat the first call of the lazy {name_in(model, module)}. "
-                "Run one batch through the model beforehand."
-            )
+    refuse_lazy("arm_loss", model, modules)
 
     with traceless(modules), Pass(antithetic=True).keep_turns(modules) as first:
         result = closure()
@@ -117,11 +110,8 @@ def _check_same_keys(first: Sequence[Site], keys: Tensor | None, second: Sequenc
 def _check_same_calls(model: nn.Module, first: Sequence[Site], second: Sequence[Site]) -> None:
     """Raise unless the second pass's masks are the antitheses of the first's."""
 
-    def name(site: Site) -> str:
-        return site_name(model, site)
-
     def describe(sites: Sequence[Site], i: int) -> str:
-        return f"{name(sites[i])} on {sites[i].shape}" if i < len(sites) else "missing"
+        return f"{site_name(model, sites[i])} on {sites[i].shape}" if i < len(sites) else "missing"
 
     for i in range(max(len(first), len(second))):
         if (
@@ -138,14 +128,14 @@ def _check_same_calls(model: nn.Module, first: Sequence[Site], second: Sequence[
     for a, b in zip(first, second, strict=True):
         if a.rng_position != b.rng_position and None not in (a.rng_position, b.rng_position):
             raise RuntimeError(
-                f"The closure's two passes drew different random numbers before {name(a)}. "
-                "Something draws an amount that depends on the masks, as nn.RReLU does, or only "
-                "on its first call. Replace it, or move it before arm_loss."
+                "The closure's two passes drew different random numbers before "
+                f"{site_name(model, a)}. Something draws an amount that depends on the masks, as "
+                "nn.RReLU does, or only on its first call. Replace it, or move it before arm_loss."
             )
         if a.call.layout != b.call.layout:
             raise RuntimeError(
-                f"The input of {name(a)} lay differently in memory in the closure's two passes, "
-                "so their masks do not pair up. Call .contiguous() on it."
+                f"The input of {site_name(model, a)} lay differently in memory in the closure's "
+                "two passes, so their masks do not pair up. Call .contiguous() on it."
             )
         if a.layer is None and not _same_logits(a.call.keep_logit, b.call.keep_logit):
             raise RuntimeError(

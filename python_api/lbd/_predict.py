@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from lbd._conversion.sites import default_batch_dim
 from lbd._conversion.tree import Tree
 from lbd._layers import name_in
 from lbd._modes import eagerly, modes, no_fast_path
@@ -79,7 +78,7 @@ def _shared_noise(model: nn.Module, layers: Sequence[nn.Module]) -> Iterator[dic
         for layer in layers:
             hook: Any = _one_draw_of_the_weights
             if isinstance(layer, _DropoutNd):
-                dim = getattr(layer, "batch_dim", default_batch_dim(tree, tree.names[layer][0]))
+                dim = getattr(layer, "batch_dim", tree.default_batch_dim(tree.names[layer][0]))
                 if dim is None or isinstance(layer, nn.AlphaDropout | nn.FeatureAlphaDropout):
                     raise ValueError(
                         f"{name_in(model, layer)} has no batch dimension, or is not a plain mask, "

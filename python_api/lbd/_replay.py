@@ -1,14 +1,15 @@
 """Running a model once more without leaving a trace."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from lbd._layers import BernoulliDropout
+from lbd._layers import BernoulliDropout, name_in
 
 _CPU = torch.device("cpu")
 
@@ -26,6 +27,16 @@ def _accelerators(modules: Sequence[nn.Module]) -> set[torch.device]:
 def rng_states(modules: Sequence[nn.Module]) -> dict[torch.device, Tensor]:
     states = {d: torch.get_device_module(d).get_rng_state(d) for d in _accelerators(modules)}
     return {_CPU: torch.get_rng_state(), **states}
+
+
+def refuse_lazy(caller: str, model: nn.Module, modules: Iterable[nn.Module]) -> None:
+    """A lazy module's first call leaves a trace that cannot be put back."""
+    for module in modules:
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            raise RuntimeError(
+                f"{caller} cannot undo the first call of the lazy {name_in(model, module)}. "
+                "Run one batch through the model beforehand."
+            )
 
 
 def _lend_copies(owners: Sequence[nn.Module]) -> None:

@@ -13,8 +13,8 @@ from lbd._conversion.report import ConversionReport
 from lbd._conversion.sites import (
     Site,
     block_split_ties,
-    default_batch_dim,
     dropout_sites,
+    open_sites,
     variational_sites,
 )
 from lbd._conversion.tree import Selector, Tree, selectors
@@ -70,12 +70,8 @@ def _dims(tree: Tree, option: str, value: Any, sites: list[Site]) -> dict[str, i
     return tree.assign(option, values, [site.name for site in sites])
 
 
-def _open(sites: list[Site]) -> list[Site]:
-    return [site for site in sites if not site.obstacle and not site.present]
-
-
 def _set_rates(sites: list[Site], p: float | None, learn: bool) -> None:
-    for site in _open(sites):
+    for site in open_sites(sites):
         if p is not None and site.origin != "inserted":
             site.p = p
         if site.p == 0:
@@ -88,8 +84,8 @@ def _block_uncalled(
     model: nn.Module, sites: list[Site], example_inputs: Any
 ) -> dict[str, list[Input]]:
     """Return what the sites are called on, as far as that is known."""
-    seen = {} if example_inputs is None else observe(model, _open(sites), example_inputs)
-    for site in _open(sites):
+    seen = {} if example_inputs is None else observe(model, open_sites(sites), example_inputs)
+    for site in open_sites(sites):
         if example_inputs is None:
             site.obstacle = site.doubt and f"{site.doubt}. Pass example_inputs to find out"
         elif not seen[site.name]:
@@ -237,7 +233,10 @@ def convert(
     seen = _block_uncalled(model, sites, example_inputs)
     if to == "variational":
         block_split_ties(tree, sites)
-    skipped, chosen = {site.name: site.obstacle for site in sites if site.obstacle}, _open(sites)
+    skipped, chosen = (
+        {site.name: site.obstacle for site in sites if site.obstacle},
+        open_sites(sites),
+    )
     if not chosen and not converted:
         raise _nothing_found(model, to, skipped)
 
@@ -252,7 +251,7 @@ def convert(
                     site,
                     seen.get(site.name, []),
                     {**options, "learn": to == "learnable"},
-                    batch_dims.get(site.name, default_batch_dim(tree, site.name)),
+                    batch_dims.get(site.name, tree.default_batch_dim(site.name)),
                     feature_dims.get(site.name, _AUTOMATIC) if per_feature else None,
                 )
     return ConversionReport(converted, skipped)

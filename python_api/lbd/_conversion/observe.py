@@ -6,15 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from lbd._conversion import swap
 from lbd._conversion.features import Input, input_feature_dim, output_feature_dim
 from lbd._conversion.sites import Site
 from lbd._conversion.tree import Tree
-from lbd._layers import name_in
 from lbd._modes import eagerly, modes, no_fast_path
-from lbd._replay import traceless
+from lbd._replay import refuse_lazy, traceless
 
 
 def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
@@ -25,12 +23,7 @@ def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]
 
 def observe(model: nn.Module, sites: list[Site], example_inputs: Any) -> dict[str, list[Input]]:
     """Return what each site was called on. The model is left as it was."""
-    for module in model.modules():
-        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
-            raise RuntimeError(
-                f"The example inputs would initialise the lazy {name_in(model, module)}. "
-                "Run one batch through the model before converting it."
-            )
+    refuse_lazy("With example_inputs, convert", model, model.modules())
     seen: dict[str, list[Input]] = {site.name: [] for site in sites}
     outputs: list[tuple[tuple[int, ...], int]] = []
 

@@ -10,13 +10,12 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils import parametrize
 
-from lbd._conversion import bytecode, calls
+from lbd._conversion import bytecode, calls, usage
 from lbd._conversion.swap import DROPOUTS, INSERTED, variational_class
 from lbd._conversion.tree import Tree, join, selectors
 from lbd._layers import BernoulliDropout, check_number
 from lbd._variational import VariationalLayer
 
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _RUNS_CHILDREN = "its module runs all of its children, and would run a new one too"
 
 
@@ -31,51 +30,9 @@ class Site:
     present: bool = False  # It is an lbd layer already.
 
 
-def _uses(tree: Tree, name: str) -> set[str]:
-    """Return what the modules that hold this one read from it. "" stands for a call."""
-    found: set[str] = set()
-    for alias in filter(None, tree.aliases(name)):
-        parent, attribute = tree.ancestors(alias)[0], alias.rpartition(".")[2]
-        found |= bytecode.uses(type(parent)).get(attribute, {""})
-    return found
-
-
-def _only_read(tree: Tree, name: str) -> str | None:
-    uses = _uses(tree, name)
-    if "weight" in uses and "" not in uses:
-        return "its parent reads its weight and does not call it"
-    return None
-
-
-def _runs_children(module: nn.Module) -> bool:
-    forward = (m.body for m in bytecode.methods(type(module)) if m.name == "forward")
-    return isinstance(module, _CONTAINERS) or any(
-        chain[0] == bytecode.self_name(body) and chain[1] in ("children", "named_children")
-        for body in forward
-        for chain in bytecode.chains(body)
-        if len(chain) > 1
-    )
-
-
-def _is_unmentioned(tree: Tree, name: str) -> bool:
-    """Whether nothing above a module names it, or looks up children by a name that it computes."""
-    for alias in tree.aliases(name):
-        above = tree.ancestors(alias)
-        if not above or type(above[0]).forward is nn.Module.forward or _runs_children(above[0]):
-            return False
-        own = (m.body for m in bytecode.methods(type(above[0])) if m.name == "forward")
-        if any({"getattr", "_modules"} & {*body.__code__.co_names} for body in own):
-            return False
-        attribute = alias.rpartition(".")[2]
-        for module in above:
-            for method in bytecode.methods(type(module)):
-                # Above the parent, self.dropout is another module.
-                other = (
-                    (bytecode.self_name(method.body), attribute) if module is not above[0] else ()
-                )
-                if any(attribute in c[1:] and c[:2] != other for c in bytecode.chains(method.body)):
-                    return False
-    return True
+def open_sites(sites: list[Site]) -> list[Site]:
+    """Return those that are still to be converted."""
+    return [site for site in sites if not site.obstacle and not site.present]
 
 
 def _altered(module: nn.Module, convertible: bool) -> str | None:
@@ -96,9 +53,9 @@ def _module_site(tree: Tree, name: str, module: _DropoutNd) -> Site:
         return Site(name, "module", type(module), present=True)
     site = Site(name, "module", type(module), module.p)
     site.obstacle = _altered(module, type(module) in DROPOUTS)
-    if "p" in _uses(tree, name):
+    if "p" in usage.read_by_parents(tree, name):
         site.doubt = "its parent reads its .p, as for fused attention, and may never call it"
-    elif _is_unmentioned(tree, name):
+    elif usage.is_unmentioned(tree, name):
         site.doubt = "no module above it refers to it"
     return site
 
@@ -117,7 +74,7 @@ def _call_sites(name: str, module: nn.Module) -> Iterator[Site]:
                 site.obstacle = "its module has an attribute of that name"
             elif call.method.name in vars(module):
                 site.obstacle = f"its module's {call.method.name} has been replaced"
-            elif _runs_children(module):
+            elif usage.runs_children(module):
                 site.obstacle = _RUNS_CHILDREN
             elif rate == 0 and call.conditional:
                 site.doubt = f"{call.rate} is 0, and the call is under an if"
@@ -159,12 +116,12 @@ def _inserted_site(tree: Tree, name: str, kind: type, p: float) -> Site:
             obstacle = "the last layer of that Sequential is used elsewhere too"
     if type(target).forward is nn.Module.forward:
         obstacle = f"a {type(target).__name__} is never called. Name the modules in it"
-    elif _runs_children(target):
+    elif usage.runs_children(target):
         obstacle = _RUNS_CHILDREN
     elif hasattr(target, INSERTED):
         obstacle = "its module has an attribute of that name"
     name = tree.names[target][0]
-    return Site(join(name, INSERTED), "inserted", kind, p, obstacle, _only_read(tree, name))
+    return Site(join(name, INSERTED), "inserted", kind, p, obstacle, usage.only_read(tree, name))
 
 
 def dropout_sites(tree: Tree, insert: Mapping[Any, Any]) -> list[Site]:
@@ -199,7 +156,7 @@ def variational_sites(tree: Tree) -> list[Site]:
             reason = "nn.MultiheadAttention applies its projections without calling a layer"
             sites.append(Site(name, "module", type(module), obstacle=reason))
         elif convertible or isinstance(module, nn.Linear | _ConvNd):
-            doubt = _only_read(tree, name)
+            doubt = usage.only_read(tree, name)
             obstacle = _altered(module, convertible)
             weight = module._parameters.get("weight")
             if obstacle:
@@ -214,9 +171,7 @@ def variational_sites(tree: Tree) -> list[Site]:
 
 def block_split_ties(tree: Tree, sites: list[Site]) -> None:
     """Block each layer whose weight also serves a module that will not share its noise."""
-    chosen = {
-        tree.modules[site.name]: site for site in sites if not site.obstacle and not site.present
-    }
+    chosen = {tree.modules[site.name]: site for site in open_sites(sites)}
     holders: dict[nn.Parameter, list[nn.Module]] = {}
     for module in tree.names:
         for parameter in module.parameters(recurse=False):
@@ -227,15 +182,3 @@ def block_split_ties(tree: Tree, sites: list[Site]) -> None:
                 site.obstacle = (
                     f"its weight is tied to {tree.names[other][0]!r}, which stays as it is"
                 )
-
-
-def default_batch_dim(tree: Tree, name: str) -> int:
-    """Return 1 within torch's own sequence-first layers, and otherwise 0."""
-    for module in tree.ancestors(name):
-        if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder) and module.layers:
-            module = module.layers[0]
-        if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
-            module = module.self_attn
-        if isinstance(module, nn.Transformer | nn.MultiheadAttention | nn.RNNBase):
-            return 0 if module.batch_first else 1
-    return 0

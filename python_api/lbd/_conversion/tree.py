@@ -61,6 +61,17 @@ class Tree:
         """Return the device of the parameters nearest to a name."""
         return next((p.device for m in self.ancestors(name) for p in m.parameters()), None)
 
+    def default_batch_dim(self, name: str) -> int:
+        """Return 1 within torch's own sequence-first layers, and otherwise 0."""
+        for module in self.ancestors(name):
+            if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder) and module.layers:
+                module = module.layers[0]
+            if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+                module = module.self_attn
+            if isinstance(module, nn.Transformer | nn.MultiheadAttention | nn.RNNBase):
+                return 0 if module.batch_first else 1
+        return 0
+
     def matching(self, option: str, selector: Selector, future: Iterable[str] = ()) -> list[str]:
         """Return the names, among the modules' and the ``future`` ones, that a selector matches."""
         if isinstance(selector, str):

@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 
 from lbd._optim import param_groups
-from lbd._sharding import is_fsdp
 
 
 @functools.cache
@@ -64,8 +63,3 @@ def keep_float32(model: nn.Module) -> None:
         )
     for record in new:
         record.__class__ = _uncast(record.__class__)
-
-
-def keep_float32_if_sharded(model: nn.Module) -> None:
-    if is_fsdp(model):
-        keep_float32(model)

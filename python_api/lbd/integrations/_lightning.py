@@ -5,7 +5,8 @@ from typing import Any
 from torch import nn
 
 from lbd._optim import param_groups
-from lbd.integrations._fsdp import keep_float32_if_sharded
+from lbd._sharding import is_fsdp
+from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import rate_logs
 
 
@@ -17,7 +18,8 @@ class LightningMixin:
     """
 
     def on_fit_start(self: Any) -> None:
-        keep_float32_if_sharded(self)
+        if is_fsdp(self):
+            keep_float32(self)
         super().on_fit_start()  # type: ignore[misc]
 
     def on_train_batch_end(self: Any, outputs: Any, batch: Any, batch_idx: int) -> None:

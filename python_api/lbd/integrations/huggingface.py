@@ -11,7 +11,7 @@ import lbd
 from lbd._layers import BernoulliDropout, check_number
 from lbd._variational import VariationalLayer
 from lbd.integrations import _example_losses
-from lbd.integrations._fsdp import keep_float32_if_sharded
+from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import learnable_layers, rate_logs
 
 try:
@@ -130,7 +130,7 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         kwargs.update(zip(["num_items_in_batch"], args, strict=False))
         if self.is_fsdp_enabled:
-            keep_float32_if_sharded(self.model)
+            keep_float32(self.model)
         if not (model.training and torch.is_grad_enabled()):
             return super().compute_loss(model, inputs, return_outputs, **kwargs)
         layers = learnable_layers(self.model).values()

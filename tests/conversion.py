@@ -1,0 +1,33 @@
+"""What the tests of conversion share."""
+
+import torch
+from torch import nn
+
+X = torch.ones(3, 5)
+
+
+def mlp():
+    return nn.Sequential(
+        nn.Linear(5, 8),
+        nn.ReLU(),
+        nn.Dropout(0.2),
+        nn.Linear(8, 6),
+        nn.Dropout(0.4),
+        nn.Linear(6, 2),
+    )
+
+
+def picture(model):
+    """All that a failed or undone conversion must leave alone."""
+    modules = [
+        (
+            name,
+            id(m),
+            type(m),
+            m.training,
+            sorted(vars(m)),
+            [*m._forward_hooks, *m._forward_pre_hooks],
+        )
+        for name, m in model.named_modules(remove_duplicate=False)
+    ]
+    return modules, {name: x.tolist() for name, x in model.state_dict().items()}
