@@ -41,6 +41,12 @@ class Arguments {
     return {item(0), item(1), item(2), item(3), item(4), item(5)};
   }
 
+  // The last arguments of a dropout call, which a plain one leaves out.
+  Fused fused() {
+    if (next_ == end_) return {};
+    return {Activation(integer()), address<float>(), integer(), integer(), address<void>()};
+  }
+
  private:
   PyObject* const* next_;
   PyObject* const* end_;
@@ -84,6 +90,7 @@ struct DropoutCall {
       : call(arguments),
         layout(arguments.layout()),
         dtype(arguments.dtype()),
+        output_dtype(arguments.dtype()),
         key(arguments.address<uint64_t>()),
         logits(arguments.object()) {}
 
@@ -102,32 +109,41 @@ struct DropoutCall {
 
   Call call;
   Layout layout;
-  Dtype dtype;
+  Dtype dtype, output_dtype;
   const uint64_t* key;
   PyObject* logits;
 };
 
 PyObject* dropout_forward(PyObject*, PyObject* const* items, Py_ssize_t count) {
-  Arguments arguments(items, count);
-  const DropoutCall call(arguments);
-  const void* x = arguments.address<void>();
-  void* y = arguments.address<void>();
-  void* antithetic = arguments.address<void>();
+  Arguments a(items, count);
+  const DropoutCall call(a);
+  Forward job{call.layout,       call.dtype,           call.output_dtype,
+              Noise{},           a.address<void>(),    a.address<void>(),
+              a.address<void>(), a.address<int64_t>(), a.fused()};
   return call.run([&](const Executor& executor, const Noise& noise) {
-    forward(executor, {call.layout, call.dtype, noise, x, y, antithetic});
+    job.noise = noise;
+    forward(executor, job);
   });
 }
 
 PyObject* dropout_backward(PyObject*, PyObject* const* items, Py_ssize_t count) {
-  Arguments arguments(items, count);
-  const DropoutCall call(arguments);
-  const void* grad_y = arguments.address<void>();
-  const void* x = arguments.address<void>();
-  const float* gap = arguments.address<float>();
-  void* grad_x = arguments.address<void>();
-  float* grad_logit = arguments.address<float>();
+  Arguments a(items, count);
+  const DropoutCall call(a);
+  float* grad_logit = a.address<float>();
+  float* grad_bias = a.address<float>();
+  Backward job{
+      call.layout,
+      call.dtype,
+      call.output_dtype,
+      Noise{},
+      a.address<void>(),
+      a.address<void>(),
+      a.address<void>(),
+      {Estimator(a.integer()), a.address<float>(), a.address<int64_t>(), a.address<float>()},
+      a.fused()};
   return call.run([&](const Executor& executor, const Noise& noise) {
-    backward(executor, {call.layout, call.dtype, noise, grad_y, x, gap, grad_x}, grad_logit);
+    job.noise = noise;
+    backward(executor, job, grad_logit, grad_bias);
   });
 }
 

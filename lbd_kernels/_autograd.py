@@ -1,112 +1,113 @@
-"""Autograd for the masks, and the route by which ARM's loss gap reaches their backward.
+"""Autograd for the masks. :mod:`lbd_kernels._tokens` says how the loss gap reaches it.
 
-The gap exists only after the whole network has run twice. So a call that wants it also returns a
-*token*, one zero per example. :func:`attach_gap` ties the tokens to the loss and gives each the
-gap as its gradient, already scaled as the loss is. A call whose token gets no gradient, or that
-has none, uses the one-pass estimator. Nothing is kept outside the graph, so a block that
-checkpointing recomputes needs no state.
-
-A compiled backward gets zeros in place of a missing gradient, which would pass for a gap of zero.
-So a compiled call's token has a second row, whose gradient is 1 if the gap came.
+A call whose token gets no gradient uses the one-pass estimator. One without a token uses the part
+of its estimator that needs no second pass.
 
 The functions take ``ctx`` in ``forward``: the ``setup_context`` form is much slower to call.
 """
 
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from lbd_kernels import _ops
+from lbd_kernels import _ops, _tokens
 from lbd_kernels._call import Call
+from lbd_kernels._options import WITHOUT_GAP, Evidence, Fused
+
+# For x, the logits, the bias and the residual: the inputs that lead each function.
+_Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 
-def _save(ctx: Any, x: Tensor, keep_logit: Tensor | float, call: Call) -> None:
-    ctx.plan = call.layout, call.backend, keep_logit if isinstance(keep_logit, float) else None
-    if ctx.needs_input_grad[1]:
-        ctx.save_for_backward(call.key, keep_logit, x)
-    elif isinstance(keep_logit, float):
-        ctx.save_for_backward(call.key)
-    else:
-        ctx.save_for_backward(call.key, keep_logit)
+def _forward(
+    ctx: Any,
+    x: Tensor,
+    keep_logit: Tensor | float,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    call: Call,
+    sides: tuple[bool, ...],
+) -> list[Tensor]:
+    _, key, layout, backend, estimator, fused = call
+    activation, bias_dim = (None, 0) if fused is None else (fused.activation, fused.bias_dim)
+    frozen = isinstance(keep_logit, float)
+    needs_x = activation is not None or ctx.needs_input_grad[1]
+    ctx.save_for_backward(key, None if frozen else keep_logit, x if needs_x else None, bias)
+    fixed_logit = keep_logit if frozen else None
+    ctx.plan = layout, backend, fixed_logit, estimator, x.dtype, activation, bias_dim
+    if fused is not None:
+        fused = Fused(activation, bias, bias_dim, residual)
+    return _ops.dropout_forward(backend, x, keep_logit, key, layout, sides, fused)
 
 
-def _gradients(
-    ctx: Any, grad_y: Tensor | None, gap: Tensor | None = None
-) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    layout, backend, fixed_logit = ctx.plan
-    key, keep_logit = saved[0], saved[1] if fixed_logit is None else fixed_logit
-    wants_x = ctx.needs_input_grad[0] and grad_y is not None
+def _backward(ctx: Any, grad_y: Tensor | None, evidence: Evidence | None) -> _Gradients:
+    """Without ``evidence``, the call had no token."""
+    key, keep_logit, x, bias = ctx.saved_tensors
+    layout, backend, fixed_logit, estimator, dtype, activation, bias_dim = ctx.plan
+    needs = ctx.needs_input_grad
+    wanted = needs[0], needs[1], needs[2]
+    grad_residual = grad_y if needs[3] else None
+    if keep_logit is None:
+        keep_logit = fixed_logit
     if grad_y is None:  # The loss depends on the mask, but through no differentiable path.
-        if len(saved) < 3:
-            return None, None, None
-        grad_y = torch.zeros_like(saved[2])
+        grad_y, wanted = torch.zeros_like(x) if needs[1] else None, (False, needs[1], False)
+    if grad_y is None or not (wanted[0] or wanted[1] or wanted[2]):
+        return None, None, None, grad_residual
     if backend is not None and _ops.is_traced(grad_y, keep_logit):
         backend = None
+    if x is not None and x.dtype != dtype:  # A saved-tensor hook may have compressed it.
+        x = x.to(dtype)
+    plain = activation is None and bias is None
+    fused = None if plain else Fused(activation, bias, bias_dim, None)
+    if evidence is None:
+        evidence = WITHOUT_GAP[estimator]
 
-    if torch.is_grad_enabled():  # create_graph: grad_x is grad_y under the same mask.
-        grad_x = dropout(grad_y, Call(keep_logit, key, layout, backend)) if wants_x else None
-        if len(saved) < 3:
-            return grad_x, None, None
-        operands = backend, grad_y, saved[2], keep_logit, key, layout, gap
-        return grad_x, _FinalLogitGradient.apply(*operands), None
-    if len(saved) < 3:
-        (grad_x,) = _ops.dropout_forward(backend, grad_y, keep_logit, key, layout, (False,))
-        return grad_x, None, None
-    both = _ops.dropout_backward(backend, grad_y, saved[2], keep_logit, key, layout, gap, wants_x)
-    return both[1] if wants_x else None, both[0], None
-
-
-class _Dropout(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, keep_logit: Tensor | float, call: Call) -> Tensor:
-        _save(ctx, x, keep_logit, call)
-        return _ops.dropout_forward(call.backend, x, keep_logit, call.key, call.layout, (False,))[0]
-
-    backward = staticmethod(_gradients)  # type: ignore[assignment]
+    if torch.is_grad_enabled():
+        call = Call(keep_logit, key, layout, backend, estimator, fused)
+        return *_differentiable_backward(grad_y, x, call, evidence, wanted), grad_residual
+    if x is None:
+        if not wanted[2]:  # grad_x is grad_y under the same mask.
+            (grad_x,) = _ops.dropout_forward(backend, grad_y, keep_logit, key, layout, (False,))
+            return grad_x, None, None, grad_residual
+        x = grad_y  # Nothing that is wanted depends on it.
+    operands = backend, grad_y, x, keep_logit, key, layout, evidence, wanted, fused
+    return *_ops.dropout_backward(*operands), grad_residual
 
 
-class _DropoutWithToken(Function):
-    """Returns the output and a token; with ``pair``, the antithetic output comes between them."""
+def _differentiable_backward(
+    grad_y: Tensor, x: Any, call: Call, evidence: Evidence, wanted: tuple[bool, bool, bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The backward under ``create_graph``."""
+    keep_logit, key, layout, backend, _, fused = call
+    grad_x = grad_logit = grad_bias = None
+    if wanted[0] or wanted[2]:
+        grad_x = dropout(grad_y, Call(keep_logit, key, layout, backend))
+    if grad_x is not None and fused is not None:
+        bias = fused.bias
+        if bias is not None:
+            bias = bias.view([-1 if d == fused.bias_dim else 1 for d in range(grad_y.dim())])
+        if fused.activation is not None:
+            h = (x if bias is None else x + bias).to(grad_x.dtype)
+            relu = fused.activation == "relu"
+            grad_x = grad_x.masked_fill(h <= 0, 0) if relu else _gelu_backward(grad_x, h)
+        if bias is not None and wanted[2]:
+            grad_bias = grad_x.to(bias.dtype).sum_to_size(bias.shape).flatten()
+    if wanted[1]:
+        operands = backend, grad_y, x, keep_logit, key, layout, evidence
+        grad_logit = _FinalLogitGradient.apply(*operands, (False, True, False), fused)
+    return grad_x if wanted[0] else None, grad_logit, grad_bias
 
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, keep_logit: Tensor, call: Call, pair: bool
-    ) -> tuple[Tensor, ...]:
-        _save(ctx, x, keep_logit, call)
-        ctx.set_materialize_grads(False)
-        flips = (False, True) if pair else (False,)
-        outputs = _ops.dropout_forward(call.backend, x, keep_logit, call.key, call.layout, flips)
-        if pair:
-            ctx.mark_non_differentiable(outputs[1])
-        return *outputs, keep_logit.new_zeros(call.layout.examples)
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, gradients[0], gradients[-1]), None
-
-
-class _CompiledDropoutWithToken(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, keep_logit: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        _save(ctx, x, keep_logit, call)
-        (y,) = _ops.dropout_forward(None, x, keep_logit, call.key, call.layout, (False,))
-        return y, keep_logit.new_zeros(2, call.layout.examples)
-
-    @staticmethod
-    def backward(ctx: Any, grad_y: Tensor, grad_token: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grad_y, _ops.delivered_gap(grad_token))
+_gelu_backward = torch.ops.aten.gelu_backward
 
 
 class _FinalLogitGradient(Function):
     """The logits' gradient under ``create_graph``: usable, but an error to differentiate."""
 
     @staticmethod
-    def forward(ctx: Any, *operands: Any) -> Tensor:
-        return _ops.dropout_backward(*operands, False)[0]  # type: ignore[call-arg]
+    def forward(ctx: Any, *operands: Any) -> Tensor | None:
+        return _ops.dropout_backward(*operands)[1]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
@@ -116,30 +117,50 @@ class _FinalLogitGradient(Function):
         )
 
 
-def _spread(gap: Tensor, rows: int) -> Tensor:
-    """Return the gap that each of a mask's rows answers for."""
-    if gap.shape == (rows,):
-        return gap
-    if gap.dim() and rows > len(gap) > 0:  # A run of rows for each example.
-        return gap.repeat_interleave(rows // len(gap))
-    return gap.sum().expand(rows)
-
-
-class _AttachGap(Function):
+class _Dropout(Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, gap: Tensor, *tokens: Tensor) -> Tensor:
-        ctx.save_for_backward(gap)
-        ctx.tokens = [(token.shape, token.device) for token in tokens]
-        return loss.clone()  # Not a view, so that the caller may write `loss += ...`.
+    def forward(ctx: Any, x: Tensor, logit: Any, bias: Any, residual: Any, call: Call) -> Tensor:
+        return _forward(ctx, x, logit, bias, residual, call, (False,))[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gap = ctx.saved_tensors[0] * grad
-        gaps = []
-        for shape, device in ctx.tokens:
-            row = _spread(gap, shape[-1]).to(device)
-            gaps.append(row if len(shape) == 1 else torch.stack([row, torch.ones_like(row)]))
-        return grad, None, *gaps
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        return *_backward(ctx, grad_y, None), None
+
+
+class _DropoutWithToken(Function):
+    """Returns the output and a token; with ``pair``, the antithetic output comes between them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, logit: Tensor, bias: Any, residual: Any, call: Call, pair: bool
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        outputs = _forward(ctx, x, logit, bias, residual, call, (False, True) if pair else (False,))
+        if pair:
+            ctx.mark_non_differentiable(outputs[1])
+        ctx.estimator = call.estimator
+        return *outputs, _tokens.new_token(logit, call.layout.examples, call.estimator, False)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        token = gradients[-1]
+        evidence = WITHOUT_GAP["one-pass"] if token is None else _tokens.read(token, ctx.estimator)
+        return *_backward(ctx, gradients[0], evidence), None, None
+
+
+class _CompiledDropoutWithToken(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, logit: Tensor, bias: Any, residual: Any, call: Call
+    ) -> tuple[Tensor, Tensor]:
+        (y,) = _forward(ctx, x, logit, bias, residual, call, (False,))
+        ctx.estimator = call.estimator
+        return y, _tokens.new_token(logit, call.layout.examples, call.estimator, True)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor, grad_token: Tensor) -> tuple[Tensor | None, ...]:
+        evidence = _tokens.read(_tokens.delivered(grad_token), ctx.estimator)
+        return *_backward(ctx, grad_y, evidence), None
 
 
 # Function.apply is a Python wrapper for the sake of torch.func, which prepare() has ruled out.
@@ -148,21 +169,28 @@ _apply_dropout = super(Function, _Dropout).apply  # type: ignore[misc]
 _apply_with_token = super(Function, _DropoutWithToken).apply  # type: ignore[misc]
 
 
+def _inputs(x: Tensor, call: Call) -> tuple[Any, ...]:
+    fused = call.fused
+    if fused is None:
+        return x, call.keep_logit, None, None, call
+    return x, call.keep_logit, fused.bias, fused.residual, call
+
+
 def dropout(x: Tensor, call: Call) -> Tensor:
     if call.backend is None:
-        return _Dropout.apply(x, call.keep_logit, call)
-    return _apply_dropout(x, call.keep_logit, call)
+        return _Dropout.apply(*_inputs(x, call))
+    return _apply_dropout(*_inputs(x, call))
 
 
 def dropout_with_token(x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_dynamo_compiling():
-        return _CompiledDropoutWithToken.apply(x, call.keep_logit, call)
-    return _apply_with_token(x, call.keep_logit, call, False)
+        return _CompiledDropoutWithToken.apply(*_inputs(x, call))
+    return _apply_with_token(*_inputs(x, call), False)
 
 
 def dropout_pair(x: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, the antithetic output and a token, from one read of ``x``."""
-    return _apply_with_token(x, call.keep_logit, call, True)
+    return _apply_with_token(*_inputs(x, call), True)
 
 
 def is_token(token: object) -> bool:
@@ -176,11 +204,11 @@ def is_token(token: object) -> bool:
 
 def antithetic_dropout(x: Tensor, call: Call) -> Tensor:
     """Return ``x`` under the antithetic mask, without a gradient."""
-    return _ops.dropout_forward(call.backend, x, call.keep_logit, call.key, call.layout, (True,))[0]
+    keep_logit, key, layout, backend, _, fused = call
+    return _ops.dropout_forward(backend, x, keep_logit, key, layout, (True,), fused)[0]
 
 
-def attach_gap(losses: Tensor, antithetic_losses: Tensor, tokens: Sequence[Tensor]) -> Tensor:
-    """Return ``losses.mean()``, whose backward also hands each token the mean loss's gaps."""
-    dtype = torch.promote_types(losses.dtype, torch.float32)
-    gap = (antithetic_losses.detach().to(dtype) - losses.detach()) / losses.numel()
-    return _AttachGap.apply(losses.mean(), gap, *tokens)
+def flipped_dropout(x: Tensor, call: Call, flips: Tensor | None) -> Tensor:
+    """Return ``x`` under the mask with these entries inverted, without a gradient."""
+    keep_logit, key, layout, backend, _, fused = call
+    return _ops.dropout_forward(backend, x, keep_logit, key, layout, (False,), fused, flips)[0]

@@ -9,6 +9,7 @@ from torch import Tensor
 from lbd_kernels import _dispatch, _ops
 from lbd_kernels._backends import Backend
 from lbd_kernels._layout import Layout, cached_plan, make_plan
+from lbd_kernels._options import Fused
 
 _KEYS = 2**63 - 1
 _DISTRIBUTED = dist.is_available()
@@ -20,12 +21,15 @@ class Call(NamedTuple):
     key: Tensor
     layout: Layout
     backend: Backend | None  # None while traced
+    estimator: str = "one-pass"
+    fused: Fused | None = None
 
-    def with_examples_along(self, dim: int, size: int) -> "Call":
-        """Return the call with its examples along another dimension. The mask is the same."""
-        old = self.layout
-        layout = Layout(old.numel, old.features, old.inner, size, old.strides[dim], 0, old.strides)
-        return Call(self.keep_logit, self.key, layout, self.backend)
+
+def with_examples_along(call: Call, dim: int, size: int) -> Call:
+    """Return the call with its examples along another dimension. The mask is the same."""
+    keep_logit, key, old, backend, estimator, fused = call
+    layout = Layout(old.numel, old.features, old.inner, size, old.strides[dim], 0, old.strides)
+    return Call(keep_logit, key, layout, backend, estimator, fused)
 
 
 def check_input(x: Tensor) -> None:
@@ -51,6 +55,10 @@ def refuse_transforms() -> None:
         )
 
 
+def rank() -> int:
+    return dist.get_rank() if _DISTRIBUTED and dist.is_initialized() else 0
+
+
 def draw_key(x: Tensor, backend: Backend | None) -> Tensor:
     """Draw the key of the noise for ``x``.
 
@@ -58,22 +66,32 @@ def draw_key(x: Tensor, backend: Backend | None) -> Tensor:
     torch.compile and CUDA graphs treat it as they treat any other noise. The rank is subtracted,
     so that processes with one seed draw different noise.
     """
-    rank = dist.get_rank() if _DISTRIBUTED and dist.is_initialized() else 0
+    shift = rank()
     if backend is not None and x.is_cpu:  # The same draw, a twentieth of a small call sooner.
-        return torch.empty_like(_CPU_KEY).random_(-rank, _KEYS - rank)
-    return torch.randint(-rank, _KEYS - rank, (), device=x.device)
+        return torch.empty_like(_CPU_KEY).random_(-shift, _KEYS - shift)
+    return torch.randint(-shift, _KEYS - shift, (), device=x.device)
+
+
+def _is_traced(fused: Fused) -> bool:
+    return any(t is not None and _ops.is_traced(t, t) for t in (fused.bias, fused.residual))
 
 
 def prepare(
-    x: Tensor, keep_logit: Tensor | float, logit_shape: tuple[int, ...], channels: bool
+    x: Tensor,
+    keep_logit: Tensor | float,
+    logit_shape: tuple[int, ...],
+    channels: bool,
+    estimator: str = "one-pass",
+    fused: Fused | None = None,
 ) -> Call:
     """Plan a call and draw its key. ``keep_logit`` is read as if it had ``logit_shape``.
 
-    The caller has run :func:`check_input`, and made sure that ``logit_shape`` broadcasts to ``x``.
+    The caller has run :func:`check_input`, and made sure that ``logit_shape`` broadcasts to ``x``
+    and that ``fused`` fits it.
     """
     device = x.device
     refuse_transforms()
-    if _ops.is_traced(x, keep_logit):
+    if _ops.is_traced(x, keep_logit) or (fused is not None and _is_traced(fused)):
         backend = None
         layout, rearrange = make_plan(x.shape, x.stride(), logit_shape, channels)
     else:
@@ -92,4 +110,4 @@ def prepare(
             expanded, order = rearrange
             keep_logit = keep_logit.reshape(logit_shape).expand(expanded).permute(order).flatten()
 
-    return Call(keep_logit, draw_key(x, backend), layout, backend)
+    return Call(keep_logit, draw_key(x, backend), layout, backend, estimator, fused)

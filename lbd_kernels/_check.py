@@ -1,5 +1,6 @@
 """Holds a backend against the reference, on this machine. It leaves torch's RNG alone."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from lbd_kernels import _check_variational, _layout
 from lbd_kernels._backends import Backend
 from lbd_kernels._backends.eager import ReferenceBackend
 from lbd_kernels._check_variational import VariationalCase
+from lbd_kernels._options import Evidence, Fused
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -40,18 +42,40 @@ CASES = (
 )
 
 
+_SUMS = ("ARM", "DisARM", "flip", "one-pass", "bias gradient")
+
+
 def _run(
     backend: Backend, x: Tensor, grad_y: Tensor, logit: Tensor, gap: Tensor, layout: _layout.Layout
 ) -> dict[str, Tensor]:
-    """Run every variant of both operations into outputs full of NaN."""
+    """Run each branch of both operations, into outputs full of NaN."""
+    out: dict[str, Tensor] = {}
+
+    def blank(name: str, like: Tensor = x) -> Tensor:
+        return out.setdefault(name, torch.full_like(like, torch.nan))
+
     key = torch.tensor(-0x3A5F_1D2C_4B6E_7988, device=x.device)
-    names = ("output", "antithetic output", "frozen output", "input gradient")
-    out = {name: torch.full_like(x, torch.nan) for name in names}
-    out |= {name: torch.full_like(logit, torch.nan) for name in ("ARM", "one-pass")}
-    backend.dropout_forward(x, logit, key, layout, out["output"], out["antithetic output"])
-    backend.dropout_forward(x, 0.7, key, layout._replace(features=1), out["frozen output"], None)
-    backend.dropout_backward(grad_y, x, logit, key, layout, gap, out["input gradient"], out["ARM"])
-    backend.dropout_backward(grad_y, x, logit, key, layout, None, None, out["one-pass"])
+    rows, row_length = torch.arange(layout.examples), layout.channels or layout.example_stride
+    flips = torch.where(rows % 3 == 1, -1, rows * row_length + rows % row_length).to(x.device)
+    bias = torch.linspace(-0.5, 0.5, x.shape[1], dtype=logit.dtype).to(x.device)
+    forward = functools.partial(backend.dropout_forward, x, logit, key, layout)
+    backward = functools.partial(backend.dropout_backward, grad_y, x, logit, key, layout)
+
+    forward(blank("output"), blank("antithetic output"))
+    backend.dropout_forward(x, 0.7, key, layout._replace(features=1), blank("frozen output"), None)
+    backward(Evidence("arm", gap), blank("input gradient"), blank("ARM", logit))
+    backward(Evidence("one-pass"), None, blank("one-pass", logit))
+    forward(blank("fused output"), None, flips, Fused("gelu", bias, 1, grad_y))
+    backward(
+        Evidence("flip", gap, flips, gap.abs()),
+        blank("fused gradient"),
+        blank("flip", logit),
+        blank("bias gradient", bias),
+        Fused("gelu", bias, 1, None),
+    )
+    backward(
+        Evidence("disarm", gap), None, blank("DisARM", logit), None, Fused("relu", None, 0, None)
+    )
     return out
 
 
@@ -79,9 +103,11 @@ def compare(backend: Backend, device: torch.device, dtype: torch.dtype, case: Ca
     )
     for name, want in expected.items():
         got = actual[name].cpu().double()
-        if name in ("ARM", "one-pass"):
+        if name in _SUMS:
             # Rounding error in a float32 sum follows the size of its terms, not of their total.
-            allowed = 1e-5 * want.abs() + 2e-5 * (layout.numel / layout.features) ** 0.5
+            allowed = 1e-5 * want.abs() + 2e-5 * (layout.numel / len(want)) ** 0.5
+        elif name.startswith("fused"):  # Terms cancel, and GELU's error is absolute.
+            allowed = 1.01 * torch.finfo(dtype).eps * want.abs() + 1e-5
         elif not torch.equal(got == 0, want == 0):
             return f"{case.name}: the mask of the {name} differs"
         else:

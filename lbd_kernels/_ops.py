@@ -5,14 +5,18 @@ Anything that traces or intercepts torch calls (``torch.compile``, fake and meta
 modes) cannot see a raw pointer, and gets the registered ops instead: pass ``backend=None``.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from lbd_kernels import _dispatch
 from lbd_kernels._backends import Backend
 from lbd_kernels._layout import Layout, conform, empty
+from lbd_kernels._options import Evidence, Fused
 
 _PLAIN = (Tensor, torch.nn.Parameter, float)
+_PLAIN_MASK = (None, None, 0, None)  # The fields of a Fused with nothing in it.
 
 
 def is_traced(x: Tensor, other: Tensor | float) -> bool:
@@ -25,7 +29,9 @@ def is_traced(x: Tensor, other: Tensor | float) -> bool:
     )
 
 
-def _dense_logits(keep_logit: Tensor, layout: Layout) -> Tensor:
+def _dense_logits(keep_logit: Tensor | float, layout: Layout) -> Tensor | float:
+    if isinstance(keep_logit, float):
+        return keep_logit
     if keep_logit.numel() != layout.features:
         raise RuntimeError(
             f"Expected {layout.features} logits but found {keep_logit.numel()}. "
@@ -34,31 +40,52 @@ def _dense_logits(keep_logit: Tensor, layout: Layout) -> Tensor:
     return keep_logit if keep_logit.is_contiguous() else keep_logit.contiguous()
 
 
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _dense_neighbours(fused: Fused, x: Tensor, layout: Layout) -> Fused:
+    activation, bias, bias_dim, residual = fused
+    if bias is not None:  # A saved-tensor hook may have compressed it.
+        bias = bias.to(torch.promote_types(x.dtype, torch.float32)).resolve_neg().contiguous()
+    residual = None if residual is None else conform(residual, layout)
+    return Fused(activation, bias, bias_dim, residual)
+
+
+def _as_tensor(keep_logit: Tensor | float, x: Tensor) -> Tensor:
+    if isinstance(keep_logit, Tensor):
+        return keep_logit
+    return torch.full((1,), keep_logit, dtype=torch.float32, device=x.device)
+
+
 def dropout_forward(
     backend: Backend | None,
     x: Tensor,
     keep_logit: Tensor | float,
     key: Tensor,
     layout: Layout,
-    flips: tuple[bool, ...],
+    sides: tuple[bool, ...],
+    fused: Fused | None = None,
+    flips: Tensor | None = None,
 ) -> list[Tensor]:
-    """Return ``x`` under the mask for a False in ``flips``, and the antithetic one for a True.
+    """Return ``x`` under the mask for a False in ``sides``, and the antithetic one for a True.
 
-    ``flips`` is ``(False,)``, ``(True,)`` or ``(False, True)``.
+    ``sides`` is ``(False,)``, ``(True,)`` or ``(False, True)``; with ``flips``, the first.
     """
     if backend is None:
-        if not isinstance(keep_logit, Tensor):
-            keep_logit = torch.full((1,), keep_logit, dtype=torch.float32, device=x.device)
-        return _forward_op(x, keep_logit, key, pack(layout), list(flips))
-    x = conform(x, layout)
-    outputs = [torch.empty_like(x)]
-    if len(flips) == 2:
-        outputs.append(torch.empty_like(x))
+        operands = x, _as_tensor(keep_logit, x), key, pack(layout), list(sides), flips
+        return _forward_op(*operands, *(_PLAIN_MASK if fused is None else fused))
+    like = x = conform(x, layout)
+    if fused is not None:
+        fused = _dense_neighbours(fused, x, layout)
+        like = x if fused.residual is None else fused.residual
+    outputs = [torch.empty_like(like)]
+    if len(sides) == 2:
+        outputs.append(torch.empty_like(like))
     if layout.numel:
-        if not isinstance(keep_logit, float):
-            keep_logit = _dense_logits(keep_logit, layout)
-        y, antithetic = None if flips[0] else outputs[0], outputs[-1] if flips[-1] else None
-        backend.dropout_forward(x, keep_logit, key, layout, y, antithetic)
+        y, antithetic = None if sides[0] else outputs[0], outputs[-1] if sides[-1] else None
+        keep_logit = _dense_logits(keep_logit, layout)
+        backend.dropout_forward(x, keep_logit, key, layout, y, antithetic, flips, fused)
     return outputs
 
 
@@ -66,34 +93,37 @@ def dropout_backward(
     backend: Backend | None,
     grad_y: Tensor,
     x: Tensor,
-    keep_logit: Tensor,
+    keep_logit: Tensor | float,
     key: Tensor,
     layout: Layout,
-    gap: Tensor | None,
-    input_gradient: bool,
-) -> list[Tensor]:
-    """Return the logits' gradient and, if ``input_gradient``, that of ``x`` after it."""
+    evidence: Evidence,
+    wanted: tuple[bool, bool, bool],
+    fused: Fused | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Return the gradients of ``x``, the logits and the bias: None for each that is not wanted."""
     if backend is None:
-        return _backward_op(grad_y, x, keep_logit, key, pack(layout), gap, input_gradient)
-    grad_y, keep_logit = conform(grad_y, layout), _dense_logits(keep_logit, layout)
-    grad_logit = torch.empty_like(keep_logit)
-    grad_x = torch.empty_like(grad_y) if input_gradient else None
-    if layout.numel:
-        if x.dtype != grad_y.dtype:  # A saved-tensor hook may have compressed it.
-            x = x.to(grad_y.dtype)
-        backend.dropout_backward(
-            grad_y,
-            conform(x, layout),
-            keep_logit,
-            key,
-            layout,
-            None if gap is None else gap.contiguous(),
-            grad_x,
-            grad_logit,
+        operands = grad_y, x, _as_tensor(keep_logit, x), key, pack(layout), list(wanted)
+        found = _backward_op(*operands, *evidence, *(_PLAIN_MASK if fused is None else fused)[:3])
+        return (
+            found[0] if wanted[0] else None,
+            found[int(wanted[0])] if wanted[1] else None,
+            found[-1] if wanted[2] else None,
         )
-    else:
-        grad_logit.zero_()
-    return [grad_logit] if grad_x is None else [grad_logit, grad_x]
+    grad_y, x = conform(grad_y, layout), conform(x, layout)
+    logit: Any = _dense_logits(keep_logit, layout)
+    grad_x = torch.empty_like(x) if wanted[0] else None
+    allocate = torch.empty_like if layout.numel else torch.zeros_like
+    grad_logit, grad_bias = allocate(logit) if wanted[1] else None, None
+    if fused is not None:
+        fused = _dense_neighbours(fused, x, layout)
+        grad_bias = allocate(fused.bias) if wanted[2] and fused.bias is not None else None
+    if evidence.gap is not None:
+        evidence = Evidence(evidence.estimator, *map(_dense, evidence[1:]))
+    if layout.numel:
+        backend.dropout_backward(
+            grad_y, x, logit, key, layout, evidence, grad_x, grad_logit, grad_bias, fused
+        )
+    return grad_x, grad_logit, grad_bias
 
 
 def pack(layout: Layout) -> list[int]:
@@ -104,19 +134,37 @@ def unpack(numbers: list[int]) -> Layout:
     return Layout._make([*numbers[:6], tuple(numbers[6:])])
 
 
+def _fused(
+    activation: str | None, bias: Tensor | None, bias_dim: int, residual: Tensor | None
+) -> Fused | None:
+    plain = activation is None and bias is None and residual is None
+    return None if plain else Fused(activation, bias, bias_dim, residual)
+
+
 @torch.library.custom_op("lbd::dropout_forward", mutates_args=())
 def _forward_op(
-    x: Tensor, keep_logit: Tensor, key: Tensor, layout: list[int], flips: list[bool]
+    x: Tensor,
+    keep_logit: Tensor,
+    key: Tensor,
+    layout: list[int],
+    sides: list[bool],
+    flips: Tensor | None,
+    activation: str | None,
+    bias: Tensor | None,
+    bias_dim: int,
+    residual: Tensor | None,
 ) -> list[Tensor]:
     _, backend = _dispatch.select(x.device, x.dtype)
-    return dropout_forward(backend, x, keep_logit, key, unpack(layout), tuple(flips))
+    fused = _fused(activation, bias, bias_dim, residual)
+    return dropout_forward(backend, x, keep_logit, key, unpack(layout), tuple(sides), fused, flips)
 
 
 @_forward_op.register_fake
 def _fake_forward(
-    x: Tensor, keep_logit: Tensor, key: Tensor, layout: list[int], flips: list[bool]
+    x: Tensor, keep_logit: Tensor, key: Tensor, layout: list[int], sides: list[bool], *rest: Any
 ) -> list[Tensor]:
-    return [empty(x, unpack(layout)) for _ in flips]
+    residual = rest[-1]
+    return [empty(x if residual is None else residual, unpack(layout)) for _ in sides]
 
 
 @torch.library.custom_op("lbd::dropout_backward", mutates_args=())
@@ -126,13 +174,23 @@ def _backward_op(
     keep_logit: Tensor,
     key: Tensor,
     layout: list[int],
+    wanted: list[bool],
+    estimator: str,
     gap: Tensor | None,
-    input_gradient: bool,
+    flips: Tensor | None,
+    weight: Tensor | None,
+    activation: str | None,
+    bias: Tensor | None,
+    bias_dim: int,
 ) -> list[Tensor]:
     _, backend = _dispatch.select(x.device, x.dtype)
-    return dropout_backward(
-        backend, grad_y, x, keep_logit, key, unpack(layout), gap, input_gradient
+    operands = backend, grad_y, x, keep_logit, key, unpack(layout)
+    evidence, fused = (
+        Evidence(estimator, gap, flips, weight),
+        _fused(activation, bias, bias_dim, None),
     )
+    gradients = dropout_backward(*operands, evidence, (wanted[0], wanted[1], wanted[2]), fused)
+    return [gradient for gradient in gradients if gradient is not None]
 
 
 @_backward_op.register_fake
@@ -142,24 +200,9 @@ def _fake_backward(
     keep_logit: Tensor,
     key: Tensor,
     layout: list[int],
-    gap: Tensor | None,
-    input_gradient: bool,
+    wanted: list[bool],
+    *rest: Any,
 ) -> list[Tensor]:
-    grad_logit = keep_logit.new_empty(keep_logit.shape)
-    return [grad_logit, empty(grad_y, unpack(layout))] if input_gradient else [grad_logit]
-
-
-@torch.library.custom_op("lbd::delivered_gap", mutates_args=())
-def delivered_gap(grad_token: Tensor) -> Tensor:
-    """Return the gap in the gradient of a compiled call's token, or fail if it has none."""
-    torch._assert_async(
-        grad_token[1].all(),
-        "A backward pass reached a compiled dropout that ran inside arm_loss, but did not start "
-        "from arm_loss's result. Add your other terms to that result, and call backward() once.",
-    )
-    return grad_token[0].clone(memory_format=torch.contiguous_format)
-
-
-@delivered_gap.register_fake
-def _fake_gap(grad_token: Tensor) -> Tensor:
-    return grad_token.new_empty(grad_token.shape[1])
+    bias = rest[-2]
+    small = [t.new_empty(t.shape) for t, w in zip((keep_logit, bias), wanted[1:], strict=True) if w]
+    return [empty(x, unpack(layout)), *small] if wanted[0] else small

@@ -23,6 +23,15 @@ def nonzero(shape, dtype=torch.float32, order=None, device="cpu"):
     return torch.empty_permuted(shape, tuple(order), dtype=dtype, device=device).copy_(values)
 
 
+def uniforms_of(key, y, channels):
+    """Return the uniforms of an output, and their positions, shaped to broadcast against it."""
+    count = y.shape[:2].numel() if channels else y.numel()
+    both = reference.uniforms(key, count), torch.arange(count, device=y.device)
+    if channels:
+        return [t.view(y.shape[:2] + (1,) * (y.dim() - 2)) for t in both]
+    return [t.as_strided(y.shape, y.stride()) for t in both]
+
+
 def assert_masked_alike(actual, expected):
     assert torch.equal(actual == 0, expected == 0)
     # One rounding; Triton's interpreter truncates to bfloat16, and so may lose a whole unit.
@@ -43,10 +52,7 @@ def assert_parity(x, logit_shape, channels=False, upstream=None):
     grad_x, arm = torch.autograd.grad([y, token], [x, logit], [upstream, gap])
 
     spatial = (1,) * (x.dim() - 2) if channels else ()
-    if channels:
-        u = reference.uniforms(key, x.shape[0] * x.shape[1]).view(x.shape[:2] + spatial)
-    else:
-        u = reference.uniforms(key, x.numel()).as_strided(y.shape, y.stride())
+    u, _ = uniforms_of(key, y, channels)
     operands = x.detach().double(), logit.detach().view(logit_shape + spatial), u
     gap = gap.view(x.shape[:1] + (1,) * (x.dim() - 1))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import threading
 import warnings
 
@@ -56,6 +57,12 @@ def x():
     return torch.randn(6, 5)
 
 
+@pytest.fixture(params=["arm", "flip"])
+def arm_loss(request):
+    """Their passes run in opposite orders."""
+    return functools.partial(lbd.arm_loss, estimator=request.param)
+
+
 def losses(model, x):
     return model(x).float().square().sum(1)
 
@@ -76,15 +83,15 @@ def arm_gradients(model, closure, scale=1):
     ids=["plain", "autocast", "cached parametrisations"],
 )
 @pytest.mark.parametrize("reduce", [lambda t: t, torch.mean], ids=["per example", "scalar"])
-def test_a_step_ends_as_an_ordinary_one_does(x, context, reduce):
+def test_a_step_ends_as_an_ordinary_one_does(arm_loss, x, context, reduce):
     model = busy_model()
     results = []
     for net, arm in ((copy.deepcopy(model), False), (model, True)):
         torch.manual_seed(1)
-        for _ in range(2):
+        for step in range(3):
             with context():
                 closure = lambda net=net: reduce(losses(net, x))  # noqa: E731
-                loss = lbd.arm_loss(net, closure) if arm else closure().mean()
+                loss = arm_loss(net, closure, every=2, step=step) if arm else closure().mean()
             loss.backward()
         results.append((loss, *aftermath(net)))
     torch.testing.assert_close(*results, rtol=0, atol=0)
@@ -114,11 +121,11 @@ def test_a_closure_that_raises_leaves_no_trace_of_the_antithetic_pass(x, failing
     lbd.arm_loss(model, lambda: losses(model, x)).backward()
 
 
-def test_work_before_the_closure_may_have_saved_a_buffer(x):
+def test_work_before_the_closure_may_have_saved_a_buffer(arm_loss, x):
     model = busy_model()
     running_mean = model[1].running_mean
     h = model[:2](x)
-    lbd.arm_loss(model, lambda: losses(model[2:], h)).backward()
+    arm_loss(model, lambda: losses(model[2:], h)).backward()
     assert model[0].weight.grad.any()
     assert model[1].running_mean is running_mean
     assert model[1].num_batches_tracked == 1
@@ -141,16 +148,16 @@ def test_the_gap_follows_the_scale_of_the_loss(x):
     torch.testing.assert_close([1024 * g for g in plain], list(scaled))
 
 
-def test_the_loss_can_be_edited_in_place_and_steps_can_overlap(x):
+def test_the_loss_can_be_edited_in_place_and_steps_can_overlap(arm_loss, x):
     model = small_model()
     torch.manual_seed(1)
     apart = [
-        torch.autograd.grad(lbd.arm_loss(model, lambda: losses(model, x)), model[1].keep_logit)[0]
+        torch.autograd.grad(arm_loss(model, lambda: losses(model, x)), model[1].keep_logit)[0]
         for _ in range(2)
     ]
     torch.manual_seed(1)
-    loss = lbd.arm_loss(model, lambda: losses(model, x))
-    loss += lbd.arm_loss(model, lambda: losses(model, x))
+    loss = arm_loss(model, lambda: losses(model, x))
+    loss += arm_loss(model, lambda: losses(model, x))
     loss.backward()
     torch.testing.assert_close(model[1].keep_logit.grad, sum(apart))
 
@@ -170,22 +177,22 @@ def test_checkpointing_gives_the_same_gradients_or_is_refused(x):
         lbd.arm_loss(model, lambda: closure(True))
 
 
-def test_with_gradients_off_the_closure_runs_once(x):
+def test_with_gradients_off_the_closure_runs_once(arm_loss, x):
     model, runs = small_model().eval(), []
     with torch.no_grad():
-        loss = lbd.arm_loss(model, lambda: runs.append(1) or losses(model, x))
+        loss = arm_loss(model, lambda: runs.append(1) or losses(model, x))
     assert (loss, runs) == (losses(model, x).mean(), [1])
 
 
-def test_a_rate_that_needs_no_gradient_keeps_its_mask_in_both_passes(x):
+def test_a_rate_that_needs_no_gradient_keeps_its_mask_in_both_passes(arm_loss, x):
     model, seen = small_model(), []
     model[1].requires_grad_(False)
-    lbd.arm_loss(model, lambda: seen.append(losses(model, x)) or seen[-1]).backward()
+    arm_loss(model, lambda: seen.append(losses(model, x)) or seen[-1]).backward()
     assert torch.equal(*seen)
     assert model[1].keep_logit.grad is None
 
 
-def test_another_thread_is_not_drawn_into_the_passes(x):
+def test_another_thread_is_not_drawn_into_the_passes(arm_loss, x):
     model, other, outputs = small_model(), lbd.LearnableDropout(0.5), []
 
     def closure():
@@ -195,7 +202,7 @@ def test_another_thread_is_not_drawn_into_the_passes(x):
         thread.join()
         return result
 
-    lbd.arm_loss(model, closure)
+    arm_loss(model, closure)
     assert [output.requires_grad for output in outputs] == [True, True]
 
 
@@ -212,18 +219,18 @@ def test_another_thread_is_not_drawn_into_the_passes(x):
         (lambda y: y.sum(1) if torch.is_grad_enabled() else y.sum(), ValueError, "same thing"),
     ],
 )
-def test_bad_losses(x, reshape, error, message):
+def test_bad_losses(arm_loss, x, reshape, error, message):
     model = small_model()
     with pytest.raises(error, match=message):
-        lbd.arm_loss(model, lambda: reshape(model(x)))
+        arm_loss(model, lambda: reshape(model(x)))
 
 
-def test_a_closure_that_calls_no_learnable_layer(x):
+def test_a_closure_that_calls_no_learnable_layer(arm_loss, x):
     model, frozen = small_model(), lbd.LearnableDropout(0.5, learn=False)
     outside = losses(model, x)
     for closure in (lambda: outside, lambda: losses(frozen, x), lambda: losses(model.eval(), x)):
         with pytest.raises(RuntimeError, match=r"called no learnable dropout.*model\.train\(\)"):
-            lbd.arm_loss(model, closure)
+            arm_loss(model, closure)
 
 
 @pytest.mark.parametrize(
@@ -244,13 +251,13 @@ def test_passes_that_differ(x, second, message):
         lbd.arm_loss(model, lambda: next(passes)(model, x).sum(1))
 
 
-def test_noise_that_cannot_be_replayed(x):
+def test_noise_that_cannot_be_replayed(arm_loss, x):
     model = small_model(nn.RReLU(), lbd.LearnableDropout(0.5))
     with pytest.raises(RuntimeError, match="RReLU"):
-        lbd.arm_loss(model, lambda: losses(model, x))
+        arm_loss(model, lambda: losses(model, x))
     model = small_model(nn.LazyLinear(8))
     with pytest.raises(RuntimeError, match=r"lazy LazyLinear '2'\. Run one batch"):
-        lbd.arm_loss(model, lambda: losses(model, x))
+        arm_loss(model, lambda: losses(model, x))
 
 
 def test_logits_that_depend_on_an_earlier_mask(x):
@@ -259,38 +266,132 @@ def test_logits_that_depend_on_an_earlier_mask(x):
         lbd.arm_loss(drop, lambda: lbd.functional.dropout(x, drop(x)).sum(1))
 
 
-def test_misuse(x):
+def test_misuse(arm_loss, x):
     model = small_model()
     with pytest.raises(TypeError, match="lambda"):
-        lbd.arm_loss(model, losses(model, x))
+        arm_loss(model, losses(model, x))
     with pytest.raises(RuntimeError, match="its own closure"):
-        lbd.arm_loss(model, lambda: lbd.arm_loss(model, lambda: losses(model, x)))
+        arm_loss(model, lambda: arm_loss(model, lambda: losses(model, x)))
     with pytest.raises(RuntimeError, match=r"Use lbd\.functional\.dropout"):
-        lbd.arm_loss(model, lambda: lbd.functional.dropout_pair(x, torch.zeros(1)))
+        arm_loss(model, lambda: lbd.functional.dropout_pair(x, torch.zeros(1)))
 
 
 @pytest.mark.parametrize("tracked", [True, False])
-def test_batch_norm_after_a_mask_warns_once(x, tracked):
+def test_batch_norm_after_a_mask_warns_once(arm_loss, x, tracked):
     model = small_model(nn.Tanh(), nn.BatchNorm1d(8, track_running_stats=tracked).train(tracked))
     with pytest.warns(UserWarning, match="BatchNorm1d '3'.*Return the mean loss") as caught:
-        [lbd.arm_loss(model, lambda: losses(model, x)) for _ in range(3)]
+        [arm_loss(model, lambda: losses(model, x)) for _ in range(3)]
     assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_batch_norm_that_starts_training_later_is_reported(x):
+def test_batch_norm_that_starts_training_later_is_reported(arm_loss, x):
     model = nn.Sequential(nn.BatchNorm1d(5), *small_model(nn.BatchNorm1d(8).eval()))
-    lbd.arm_loss(model, lambda: losses(model, x))
+    arm_loss(model, lambda: losses(model, x))
     with pytest.warns(UserWarning, match="BatchNorm1d '3'"):
-        lbd.arm_loss(model.train(), lambda: losses(model, x))
+        arm_loss(model.train(), lambda: losses(model, x))
 
 
-def test_batch_norm_that_does_no_harm_is_not_reported(x):
+def test_batch_norm_that_does_no_harm_is_not_reported(arm_loss, x):
     after = small_model(nn.BatchNorm1d(8))
     beside = nn.ModuleList([lbd.LearnableDropout(0.5), nn.BatchNorm1d(5)])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        lbd.arm_loss(after, lambda: losses(after, x).mean())
-        lbd.arm_loss(beside, lambda: F.softplus(beside[0](x) + beside[1](x)).sum(1))
+        arm_loss(after, lambda: losses(after, x).mean())
+        arm_loss(beside, lambda: F.softplus(beside[0](x) + beside[1](x)).sum(1))
         after[2].eval()
-        lbd.arm_loss(after, lambda: losses(after, x))
+        arm_loss(after, lambda: losses(after, x))
     assert not caught
+
+
+@pytest.mark.parametrize("estimator", ["arm", "disarm", "flip"])
+def test_every_runs_the_extra_pass_on_multiples_alone_and_weights_it(x, estimator):
+    model, runs = small_model(nn.Tanh()), []
+
+    def gradient(**options):
+        torch.manual_seed(1)
+        runs.append(0)
+
+        def closure():
+            runs[-1] += 1
+            return losses(model, x)
+
+        loss = lbd.arm_loss(model, closure, estimator=estimator, **options)
+        return torch.autograd.grad(loss, model[1].keep_logit)[0]
+
+    period = [gradient(every=3, step=step) for step in range(5, 8)]
+    torch.testing.assert_close(sum(period) / 3, gradient())
+    assert runs == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"estimator": "one-pass"}, ValueError, "needs no arm_loss"),
+        ({"every": 0}, ValueError, "whole number"),
+        ({"every": 2.0, "step": 0}, ValueError, "whole number"),
+        ({"every": 2}, TypeError, "Pass step="),
+        ({"every": 2, "step": 0.5}, TypeError, "Pass step="),
+    ],
+)
+def test_bad_options(x, options, error, message):
+    model = small_model()
+    with pytest.raises(error, match=message):
+        lbd.arm_loss(model, lambda: losses(model, x), **options)
+
+
+def test_flips_extra_pass_starts_where_the_ordinary_one_did_and_changes_one_entry_each():
+    """With buffers, attributes and other noise replayed, nothing else can differ."""
+    model = nn.Sequential(Stateful(), nn.Dropout(0.2), lbd.LearnableDropout(0.4))
+    x, seen, changed = torch.randn(6, 5), [], []
+    for _ in range(30):
+        lbd.arm_loss(model, lambda: seen.append(model(x)) or seen[-1].sum(1), estimator="flip")
+        changed.append(seen[-1] != seen[-2])
+    assert torch.stack(changed).sum(2).eq(1).all()
+    assert torch.stack(changed).any(0).float().mean() > 0.9
+
+
+def test_flip_keeps_what_modules_stored_in_the_ordinary_pass_even_if_its_own_raises(x):
+    model = busy_model()
+    model[0].register_forward_hook(lambda module, _, y: setattr(module, "penalty", y.sum()))
+    twin, passes = copy.deepcopy(model), []
+    torch.manual_seed(1)
+    twin(x)
+    expected = aftermath(twin)
+
+    def closure():
+        passes.append(losses(model, x))
+        if len(passes) == 2:
+            raise KeyboardInterrupt
+        return passes[-1]
+
+    torch.manual_seed(1)
+    with pytest.raises(KeyboardInterrupt):
+        lbd.arm_loss(model, closure, estimator="flip")
+    torch.testing.assert_close(aftermath(model), expected, rtol=0, atol=0)
+    assert model[0].penalty.requires_grad
+
+
+@pytest.mark.parametrize(
+    "second",
+    [lambda m, x: m(x), lambda m, x: m[0](x[:3]), lambda m, x: m[0](x[:, :1]), lambda m, x: x],
+)
+def test_flips_that_were_drawn_for_other_calls_are_refused(x, second):
+    model = nn.Sequential(lbd.LearnableDropout(0.5), lbd.LearnableDropout(0.5))
+    passes = iter([lambda m, x: m[0](x), second])
+    with pytest.raises(RuntimeError, match="different dropout layers"):
+        lbd.arm_loss(model, lambda: next(passes)(model, x).sum(1), estimator="flip")
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (6, 0), (1, 5), ()], ids=str)
+def test_empty_and_single_inputs(arm_loss, shape):
+    drop, x = lbd.LearnableDropout(0.5), torch.ones(shape)
+    arm_loss(drop, lambda: drop(x).sum(1) if x.dim() and len(x) else drop(x).sum()).backward()
+    assert drop.keep_logit.grad.isfinite()
+    assert x.numel() or drop.keep_logit.grad == 0
+
+
+def test_batch_norm_is_reported_when_the_losses_become_per_example(arm_loss, x):
+    model = small_model(nn.BatchNorm1d(8))
+    arm_loss(model, lambda: losses(model, x).mean())
+    with pytest.warns(UserWarning, match="BatchNorm1d '2'"):
+        [arm_loss(model, lambda: losses(model, x)) for _ in range(2)]

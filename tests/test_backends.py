@@ -31,19 +31,20 @@ class Faulty(ReferenceBackend):
     def __init__(self, fault):
         self.fault = fault
 
-    def dropout_forward(self, x, keep_logit, key, layout, y, antithetic):
-        super().dropout_forward(x, keep_logit, key, layout, y, antithetic)
+    def dropout_forward(self, x, keep_logit, key, layout, y, antithetic, flips=None, fused=None):
+        flips = None if self.fault == "fused output" else flips
+        super().dropout_forward(x, keep_logit, key, layout, y, antithetic, flips, fused)
         if self.fault == "mask":
             y.view(-1)[-1] = not y.view(-1)[-1]
         if self.fault == "RuntimeError":
             raise RuntimeError("ptxas failed")
 
-    def dropout_backward(self, grad_y, x, keep_logit, key, layout, gap, grad_x, grad_logit):
+    def dropout_backward(self, grad_y, x, keep_logit, key, layout, evidence, grad_x, *rest):
         if self.fault == "input gradient":
             grad_x = None
-        if self.fault == "ARM" and gap is not None:
-            gap = gap.roll(1)
-        super().dropout_backward(grad_y, x, keep_logit, key, layout, gap, grad_x, grad_logit)
+        if str(self.fault).lower() == evidence.estimator:
+            evidence = evidence._replace(gap=evidence.gap.roll(1))
+        super().dropout_backward(grad_y, x, keep_logit, key, layout, evidence, grad_x, *rest)
 
     def sample_backward(self, grad_y, variance, key, grad_variance):
         key = key + (self.fault == "variance gradient")
@@ -99,7 +100,18 @@ def test_without_the_extension_the_reference_runs_and_says_so_once(monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    "fault", ["mask", "input gradient", "ARM", "variance gradient", "KL", "RuntimeError"]
+    "fault",
+    [
+        "mask",
+        "input gradient",
+        "ARM",
+        "DisARM",
+        "flip",
+        "fused output",
+        "variance gradient",
+        "KL",
+        "RuntimeError",
+    ],
 )
 def test_the_check_finds_a_fault_and_leaves_the_rng_alone(fault):
     state = torch.get_rng_state()

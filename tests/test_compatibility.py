@@ -19,6 +19,7 @@ DATA = Path(__file__).parent / "data"
 PROMISED = json.loads((DATA / "signatures.json").read_text())
 MODULES = [
     "lbd",
+    "lbd.baselines",
     "lbd.functional",
     "lbd.integrations",
     "lbd.integrations.huggingface",

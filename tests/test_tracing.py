@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import lbd
-from lbd_kernels import _layout, _ops
+from lbd_kernels import _layout, _ops, _picking, _tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -64,19 +64,27 @@ def test_make_fx_records_the_op():
 def test_the_registered_ops_are_well_formed():
     x, logit, key = torch.randn(3, 4, 5).transpose(1, 2), torch.randn(4), torch.tensor(7)
     layout = _ops.pack(_layout.make_plan(x.shape, x.stride(), (4,), False).layout)
-    forward = x, logit, key, layout, [False, True]
-    backward = x.contiguous(), x, logit, key, layout, torch.randn(3), True
-    for op, arguments in ((_ops._forward_op, forward), (_ops._backward_op, backward)):
+    flips, gap, narrow = torch.tensor([0, -1, 45]), torch.randn(3), x.bfloat16()
+    forward = narrow, logit, key, layout, [False], flips, "gelu", logit.clone(), 2, x
+    evidence, fused = ("flip", gap, flips, gap.abs()), ("gelu", logit.clone(), 2)
+    backward = x.contiguous(), narrow, logit, key, layout, [True] * 3, *evidence, *fused
+    for op, arguments in (
+        (_ops._forward_op, (x, logit, key, layout, [False, True], None, None, None, 0, None)),
+        (_ops._forward_op, forward),
+        (_ops._backward_op, backward),
+        (_picking._pick_op, (x, torch.tensor([[3, -1, 19], [5, 0, 2**23]]), layout, *fused)),
+        (_tokens.delivered, (torch.ones(2, 5),)),
+    ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_compiling_a_whole_arm_objective_keeps_its_gradient(model, by_hand):
+@pytest.mark.parametrize("way", ["arm", "flip", "by hand"])
+def test_compiling_a_whole_arm_objective_keeps_its_gradient(model, way):
     x = torch.randn(5, 2, 3, 6)
 
     def objective():
-        if not by_hand:
-            return lbd.arm_loss(model, lambda: model(x).sin().sum(1))
+        if way != "by hand":
+            return lbd.arm_loss(model, lambda: model(x).sin().sum(1), estimator=way)
         *branches, token = lbd.functional.dropout_pair(model(x), model[3].keep_logit)
         return lbd.functional.pair_loss(*(y.sin().sum(1) for y in branches), [token])
 

@@ -116,6 +116,33 @@ HEADS = {
 }
 
 
+@pytest.mark.parametrize("estimator", ["disarm", "flip"])
+@pytest.mark.parametrize("steps", [1, 2], ids=["two passes", "between"])
+def test_the_other_estimators_give_a_plain_loops_gradient(estimator, steps, tmp_path):
+    model = models.bert(initializer_range=0.5)
+    lbd.convert(model, "learnable")
+    setting, batches = {"estimator": estimator, "every": 2}, []
+
+    class Noting(Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            batches.append((dict(inputs), torch.get_rng_state()))
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    options = {**setting, "kl_weight": 0, "rate_lr": 0}
+    arguments = {"max_grad_norm": 0, "max_steps": steps, "learning_rate": 0}
+    actual = gradients_in(trainer_for(model, "class", tmp_path, Noting, options, **arguments))
+    batch, state = batches[-1]
+    torch.set_rng_state(state)
+    model.train().zero_grad()
+
+    def closure():
+        return F.cross_entropy(model(**batch).logits, batch["labels"], reduction="none")
+
+    lbd.arm_loss(model, closure, step=steps - 1, **setting).backward()
+    expected = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    torch.testing.assert_close(actual, expected, rtol=0.01, atol=1e-3)
+
+
 @pytest.mark.parametrize("head", HEADS)
 def test_the_weights_get_the_stock_trainers_gradient_and_the_kl_counts_once(head, tmp_path):
     build, kind, arguments = HEADS[head]

@@ -12,7 +12,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import lbd
-from lbd_kernels import _ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -26,12 +25,14 @@ class Block(nn.Module):
             nn.Dropout(0.3),
             nn.Dropout(0.2),
         )
-        self.frozen = lbd.LearnableDropout(0.1, learn=False)
+        self.frozen = lbd.LearnableDropout(0.1, learn=False, activation="relu")
+        self.fused = lbd.LearnableDropout(0.2, activation="gelu")
 
     def forward(self, x):
         h = self.channels(self.conv(x)).tanh().transpose(0, 1)
         h = self.linear(self.elements(h)).transpose(0, 1)
-        return x + self.late(F.dropout(self.frozen(h), 0.1, self.training))
+        h = self.late(F.dropout(self.frozen(h), 0.1, self.training))
+        return self.fused(h, bias=self.linear.bias, residual=x).contiguous()
 
 
 def build(blocks=2):
@@ -47,13 +48,16 @@ def x():
     return torch.randn(5, 3, 4)
 
 
-@pytest.fixture(params=["arm", "one pass"])
+@pytest.fixture(params=["arm", "flip", "one pass"])
 def objective(request):
     def compute(model, forward, x):
         def losses():
             return forward(x).float().sin().sum((1, 2))
 
-        loss = lbd.arm_loss(model, losses) if request.param == "arm" else losses().mean()
+        if request.param == "one pass":
+            loss = losses().mean()
+        else:
+            loss = lbd.arm_loss(model, losses, estimator=request.param)
         return loss + lbd.kl_divergence(model) / 100
 
     return compute
@@ -181,13 +185,29 @@ def test_blocks_and_batch_sizes_share_their_graphs(objective, x):
     assert counter.frame_count <= 4  # For each pass, whether the input needs a gradient.
 
 
+@pytest.mark.parametrize("estimator", ["disarm", "flip"])
+def test_steps_with_and_without_a_second_pass_share_a_graph(x, estimator):
+    model, counter = build(1), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    model(x)
+    for step in range(3):
+
+        def objective(model, forward, x, step=step):
+            options = {"estimator": estimator, "every": 2, "step": step}
+            return lbd.arm_loss(model, lambda: forward(x).sin().sum((1, 2)), **options)
+
+        expected = gradients(objective, model, model, x)
+        for forward in (compiled, checkpointed(model)):
+            torch.testing.assert_close(gradients(objective, model, forward, x), expected)
+    assert counter.frame_count == 2
+
+
 def test_a_compiled_backward_without_its_gap_is_refused(x):
     model, outputs = build(1), []
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     lbd.arm_loss(model, lambda: outputs.append(compiled(x)) or outputs[-1].sum())
     with pytest.raises(RuntimeError, match="did not start from arm_loss's result"):
         outputs[-1].sum().backward()
-    torch.library.opcheck(_ops.delivered_gap, (torch.ones(2, 5),))
 
 
 def test_compiled_passes_that_draw_differently_are_refused(x):

@@ -58,7 +58,7 @@ def test_the_last_programs_of_more_than_2_to_the_31_elements(monkeypatch, channe
     name = "_channel_tiling" if channels else "_element_tiling"
     programs, tiling = getattr(launcher, name)(layout)
     builder = interpreter.interpreter_builder
-    monkeypatch.setattr(launcher, name, lambda layout: (4, tiling))
+    monkeypatch.setattr(launcher, name, lambda *layout: (4, tiling))
     monkeypatch.setattr(
         builder,
         "set_grid_idx",

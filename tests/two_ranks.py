@@ -23,6 +23,7 @@ from lbd._sharding import whole
 from lbd.integrations import clip_grad_norm_, drop_rates, keep_float32
 
 CHECKS = {}
+FLIP = {"estimator": "flip", "every": 2}
 
 
 def check(**variants):
@@ -57,18 +58,18 @@ def build(*first):
     )
 
 
-def objective(model, forward, x):
-    loss = lbd.arm_loss(model, lambda: forward(x).float().square().sum(1))
+def objective(model, forward, x, **setting):
+    loss = lbd.arm_loss(model, lambda: forward(x).float().square().sum(1), **setting)
     blocks = getattr(model, "module", model)
     return loss + lbd.kl_divergence(model, weights={blocks[0][-1]: blocks[1][0]}) / 50
 
 
-def mean_gradients(model, xs):
+def mean_gradients(model, xs, **setting):
     """What the ranks should agree on, from a model that does not communicate."""
     model.zero_grad()
     torch.manual_seed(1)
     for x in xs:
-        objective(model, model, x).backward()
+        objective(model, model, x, **setting).backward()
     return [sum(gathered(p.grad)) / 2 for p in model.parameters()]
 
 
@@ -90,27 +91,47 @@ def ranks_with_one_seed_draw_different_noise():
     static={"static_graph": True},
     compiled={"compiled": True},
     no_sync={"accumulate": 3},
+    flip={"flip": True},
+    flip_inner={"flip": True, "inner": True, "accumulate": 2},
+    flip_find_unused={"flip": True, "find_unused_parameters": True},
+    flip_static={"flip": True, "static_graph": True},
+    flip_compiled={"flip": True, "compiled": True},
 )
-def ddp(inner=False, compiled=False, accumulate=1, **options):
+def ddp(inner=False, compiled=False, accumulate=1, flip=False, **options):
     model = build(nn.BatchNorm1d(7))
     twin, wrapper = copy.deepcopy(model), DistributedDataParallel(model, **options)
     forward = torch.compile(wrapper, backend="aot_eager") if compiled else wrapper
     optimizer = torch.optim.SGD(lbd.param_groups(wrapper), lr=0.01)
     # Only rank 0's shapes leave the batch dimension in doubt.
-    for xs in batches(3 * accumulate, rows=7 - dist.get_rank()).split(accumulate):
+    for step, xs in enumerate(batches(3 * accumulate, rows=7 - dist.get_rank()).split(accumulate)):
+        setting = {**FLIP, "step": step} if flip else {}
         state = {name: gathered(x)[0] for name, x in model.state_dict().items()}
         twin.load_state_dict(state)
-        expected = mean_gradients(twin, xs)
+        expected = mean_gradients(twin, xs, **setting)
         optimizer.zero_grad()
         torch.manual_seed(1)
         for i, x in enumerate(xs, 1):
             with wrapper.no_sync() if i < accumulate else contextlib.nullcontext():
-                objective(model if inner else wrapper, forward, x).backward()
+                objective(model if inner else wrapper, forward, x, **setting).backward()
         torch.testing.assert_close([p.grad for p in model.parameters()], expected)
         # As in stock DDP, each step starts from rank 0's statistics and updates them once.
         torch.testing.assert_close(dict(model.named_buffers()), dict(twin.named_buffers()))
         optimizer.step()
     assert all(torch.equal(*gathered(p)) for p in model.parameters())
+
+
+@check(outer={"inner": False}, inner={"inner": True})
+def flips_extra_pass_sees_the_buffers_that_ddp_sent_to_the_ordinary_one(inner):
+    model, seen = nn.Sequential(nn.Linear(5, 5), lbd.LearnableDropout()), []
+    model.register_buffer("mark", torch.zeros(()))
+    model.register_forward_pre_hook(lambda module, _: seen.append(module.mark.item()))
+    wrapper = DistributedDataParallel(model)
+    for i, x in enumerate(batches(4)):
+        model.mark.fill_(dist.get_rank())
+        with wrapper.no_sync() if i % 2 == 0 else contextlib.nullcontext():
+            closure = lambda x=x: wrapper(x).sum()  # noqa: E731
+            lbd.arm_loss(model if inner else wrapper, closure, estimator="flip").backward()
+    assert seen == [0, 0, dist.get_rank(), dist.get_rank()] * 2
 
 
 class Attention(nn.Module):
@@ -146,20 +167,25 @@ def shard(model, shape=(2,), **options):
     all_resharded={"reshard_after_forward": True},
     accumulated={"accumulate": 2},
     replicated={"shape": (2, 1)},
+    flip={"flip": True},
+    flip_resharded={"flip": True, "reshard_after_forward": True, "accumulate": 2},
 )
-def fsdp(accumulate=1, **options):
+def fsdp(accumulate=1, flip=False, **options):
     model = build()
     twin = copy.deepcopy(model)
     shard(model, **options)
     optimizers = [torch.optim.SGD(lbd.param_groups(net), lr=0.02) for net in (model, twin)]
-    for xs in batches(3 * accumulate).split(accumulate):
-        for parameter, gradient in zip(twin.parameters(), mean_gradients(twin, xs), strict=True):
+    for step, xs in enumerate(batches(3 * accumulate).split(accumulate)):
+        setting = {**FLIP, "step": step} if flip else {}
+        for parameter, gradient in zip(
+            twin.parameters(), mean_gradients(twin, xs, **setting), strict=True
+        ):
             parameter.grad = gradient
         model.zero_grad()
         torch.manual_seed(1)
         for i, x in enumerate(xs, 1):
             model.set_requires_gradient_sync(i == accumulate)
-            objective(model, model, x).backward()
+            objective(model, model, x, **setting).backward()
         norms = [whole(clip_grad_norm_(net, 1.0)) for net in (model, twin)]
         torch.testing.assert_close(*norms)
         gradients = [[whole(p.grad) for p in net.parameters()] for net in (model, twin)]

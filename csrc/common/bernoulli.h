@@ -4,6 +4,7 @@
 // T is float, or a vector of floats in the notation of GCC and Clang.
 #pragma once
 
+#include "options.h"
 #include "portability.h"
 
 namespace lbd {
@@ -27,16 +28,26 @@ LBD_INLINE T antithetic_mask(T u, T keep) {
   return mask(1.0f - u, keep);
 }
 
-// g is grad_y * x, summed over the elements that share the entry. The first term is
-// Algorithm 1 of Boluki et al. 2020; the second comes through the 1 / keep in m.
+// The mask that the entry did not get.
+LBD_INLINE float flipped_mask(float u, float keep) { return u < keep ? 0.0f : 1.0f / keep; }
+
+// g is grad_y * x, summed over the elements that share the entry. ARM's first term is Algorithm 1
+// of Boluki et al. 2020, and DisARM's is from Dong et al. 2020. Their second comes through the
+// 1 / keep in m.
 template <class T>
-LBD_INLINE T arm_gradient(T u, T keep, T m, T g, T gap) {
-  return gap * (u - 0.5f) - (1.0f - keep) * m * g;
+LBD_INLINE T logit_gradient(Estimator estimator, T u, T keep, T m, T g, T gap) {
+  if (estimator == Estimator::kOnePass) return (0.5f - 0.5f * m) * g;
+  const T drop = 1.0f - keep;
+  if (estimator == Estimator::kFlip) return (drop - drop * m) * g;
+  if (estimator == Estimator::kArm) return gap * (u - 0.5f) - drop * m * g;
+  const T step = 0.5f * (keep > drop ? keep : drop);
+  return gap * ((u > drop ? step : T{}) - (u < keep ? step : T{})) - drop * m * g;
 }
 
-template <class T>
-LBD_INLINE T one_pass_gradient(T m, T g) {
-  return (0.5f - 0.5f * m) * g;
+// What the flipped entry adds to logit_gradient: the error of the linear guess at its effect,
+// times `weight`, which is one over its chance of being flipped.
+LBD_INLINE float flip_correction(float u, float keep, float g, float gap, float weight) {
+  return weight * (1.0f - keep) * ((u < keep ? -keep : keep) * gap - g);
 }
 
 }  // namespace lbd

@@ -21,6 +21,8 @@ class ChannelMasks {
     return m_.data();
   }
 
+  void flip(int64_t channel) { m_[channel] = flipped_mask(u(channel), keep(channel)); }
+
   float u(int64_t channel) const { return uniform(float(bits_[skipped_ + channel])); }
   float keep(int64_t channel) const { return noise_.keep[feature(channel)]; }
   int64_t feature(int64_t channel) const {
@@ -49,9 +51,16 @@ inline void multiply_and_tally(int n, const float* __restrict m, const float* __
   }
 }
 
+// The example's flipped channel, or -1.
+inline int64_t flipped_channel(const int64_t* flips, const Layout& layout, int64_t example) {
+  const int64_t channel = flips ? flips[example] - example * layout.channels : -1;
+  return channel >= 0 && channel < layout.channels ? channel : -1;
+}
+
 inline void channel_forward(const Forward& job, int64_t begin, int64_t end) {
   const Layout& layout = job.layout;
-  Stream x(job.x, job.dtype), y(job.y, job.dtype), antithetic(job.antithetic, job.dtype);
+  Stream y(job.y, job.output_dtype), antithetic(job.antithetic, job.output_dtype);
+  ForwardNeighbours neighbours(job);
   ChannelMasks masks(layout, job.noise), antithetic_masks(layout, job.noise);
 
   for (int64_t example = begin / layout.example_stride; begin < end; ++example) {
@@ -59,16 +68,18 @@ inline void channel_forward(const Forward& job, int64_t begin, int64_t end) {
     Spread m(job.y ? masks.draw_example(example, false) : nullptr, layout.channels, layout.inner);
     Spread antithetic_m(job.antithetic ? antithetic_masks.draw_example(example, true) : nullptr,
                         layout.channels, layout.inner);
+    const int64_t flipped = flipped_channel(job.flips, layout, example);
+    if (flipped >= 0) masks.flip(flipped);
     for (int64_t p = begin; p < stop; p += kChunk) {
       const int n = chunk_length(p, stop);
-      const float* in = x.read(p, n);
+      const float* in = neighbours.read(p, n);
       if (job.y) {
         multiply(n, m.at(p, n), in, y.destination(p));
-        y.write(p, n);
+        neighbours.write(y, p, n);
       }
       if (job.antithetic) {
         multiply(n, antithetic_m.at(p, n), in, antithetic.destination(p));
-        antithetic.write(p, n);
+        neighbours.write(antithetic, p, n);
       }
     }
     begin = stop;
@@ -76,9 +87,12 @@ inline void channel_forward(const Forward& job, int64_t begin, int64_t end) {
 }
 
 inline void channel_backward(const Backward& job, int64_t begin, int64_t end,
-                             const Partial& partial) {
+                             const Partials& partials) {
   const Layout& layout = job.layout;
-  Stream grad_y(job.grad_y, job.dtype), x(job.x, job.dtype), grad_x(job.grad_x, job.dtype);
+  const Evidence& evidence = job.evidence;
+  const Partial& partial = partials.logits;
+  Stream grad_y(job.grad_y, job.output_dtype);
+  BackwardNeighbours neighbours(job, begin, partials.biases);
   ChannelMasks masks(layout, job.noise);
   std::vector<float> g(layout.channels + kChunk);
   std::fill_n(partial.sums, partial.width, 0.0f);
@@ -90,21 +104,25 @@ inline void channel_backward(const Backward& job, int64_t begin, int64_t end,
     Tally tally(layout.channels, layout.inner, begin, g.data(), layout.channels);
     for (int64_t p = begin; p < stop; p += kChunk) {
       const int n = chunk_length(p, stop);
-      multiply_and_tally(n, spread_m.at(p, n), grad_y.read(p, n), x.read(p, n),
-                         grad_x.destination(p), tally.terms());
-      grad_x.write(p, n);
+      multiply_and_tally(n, spread_m.at(p, n), grad_y.read(p, n), neighbours.read(p, n),
+                         neighbours.grad_x.destination(p), tally.terms());
+      neighbours.write(p, n);
       tally.done(n);
     }
 
     tally.finish();
-    const float gap = job.gap && begin % layout.example_stride == 0 ? job.gap[example] : 0.0f;
+    const bool holds_start = begin % layout.example_stride == 0;
+    const float gap = evidence.gap && holds_start ? evidence.gap[example] : 0.0f;
+    const int64_t flipped = flipped_channel(evidence.flips, layout, example);
     int64_t c = begin / layout.inner % layout.channels;
     for (int64_t j = 0; j < layout.channels; ++j) {
-      partial.sums[masks.feature(c) - partial.first] +=
-          job.gap ? arm_gradient(masks.u(c), masks.keep(c), m[c], g[j], gap)
-                  : one_pass_gradient(m[c], g[j]);
+      const float u = masks.u(c), keep = masks.keep(c);
+      float term = logit_gradient(evidence.estimator, u, keep, m[c], g[j], gap);
+      if (c == flipped) term += flip_correction(u, keep, g[j], gap, evidence.weight[example]);
+      partial.sums[masks.feature(c) - partial.first] += term;
       if (++c == layout.channels) c = 0;
     }
     begin = stop;
   }
+  neighbours.finish();
 }

@@ -4,8 +4,10 @@
 #include <memory>
 #include <new>
 #include <numeric>
+#include <optional>
 
 #include "../common/keep_prob.h"
+#include "flips.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -16,11 +18,12 @@ namespace {
 
 // Blocks depend on the layout alone, so the order of every sum is the same on any thread count.
 struct Blocks {
-  explicit Blocks(const Layout& layout) : numel(layout.numel) {
+  explicit Blocks(const Layout& layout, int64_t biases = 1) : numel(layout.numel) {
     constexpr int64_t kSmallest = 16384, kMost = 512;
     // Each block pays to clear and merge its partial sums: give it 16 elements for each of them,
     // unless that leaves too few blocks to share out.
-    const int64_t amortised = std::min(16 * std::max(layout.features, layout.channels), numel / 16);
+    const int64_t sums = std::max({layout.features, layout.channels, biases});
+    const int64_t amortised = std::min(16 * sums, numel / 16);
     size = std::max({kSmallest, numel / kMost, amortised});
     size = (size + kChunk - 1) / kChunk * kChunk;
     count = (numel + size - 1) / size;
@@ -42,13 +45,45 @@ void for_each_block(const Executor& executor, const Blocks& blocks, Body body) {
   if (executor.parallel_for(0, blocks.count, 1, run, &body) != 0) throw std::bad_alloc();
 }
 
-// The features that elements [begin, end) can touch.
-Partial features_of(const Layout& layout, int64_t begin, int64_t end) {
-  const int64_t stride = layout.channels ? layout.example_stride : layout.inner;
-  const int64_t each = layout.channels ? layout.channels : 1;
-  const int64_t first = begin / stride * each, last = ((end - 1) / stride + 1) * each;
-  return {first % layout.features, std::min(last - first, layout.features), nullptr};
-}
+// A gradient along an axis of `count` indices, summed block by block. Each run of `stride`
+// elements touches `each` indices, the next ones round the axis.
+class Reduction {
+ public:
+  Reduction(const Blocks& blocks, int64_t count, int64_t stride, int64_t each) : count_(count) {
+    int64_t widest = 0;
+    partials_.reserve(blocks.count);
+    for (int64_t block = 0; block < blocks.count; ++block) {
+      const int64_t first = blocks.begin(block) / stride * each;
+      const int64_t last = ((blocks.end(block) - 1) / stride + 1) * each;
+      partials_.push_back({first % count, std::min(last - first, count), nullptr});
+      widest = std::max(widest, partials_.back().width);
+    }
+    const int64_t lines = (widest + kChunk + 15) / 16;
+    scratch_.reset(new Line[blocks.count * lines]);
+    for (int64_t block = 0; block < blocks.count; ++block) {
+      partials_[block].sums = reinterpret_cast<float*>(&scratch_[block * lines]);
+    }
+  }
+
+  const Partial& operator[](int64_t block) const { return partials_[block]; }
+
+  void merge(float* out) const {
+    std::fill_n(out, count_, 0.0f);
+    for (const Partial& partial : partials_) {
+      const int64_t before_wrap = std::min(partial.width, count_ - partial.first);
+      for (int64_t j = 0; j < before_wrap; ++j) out[partial.first + j] += partial.sums[j];
+      for (int64_t j = before_wrap; j < partial.width; ++j) out[j - before_wrap] += partial.sums[j];
+    }
+  }
+
+ private:
+  struct alignas(64) Line {  // Each block's sums start on a cache line of their own.
+    float sums[16];
+  };
+  int64_t count_;
+  std::vector<Partial> partials_;
+  std::unique_ptr<Line[]> scratch_;
+};
 
 // glibc maps a buffer of 32 MB or more afresh, and faulting it in 4 kB at a time takes longer
 // than the sweep. The advice is only a hint, so its failure does not matter.
@@ -74,44 +109,34 @@ std::vector<float> keep_probs(const float* keep_logit, int64_t features) {
 }
 
 void forward(const Executor& executor, const Forward& job) {
-  advise_huge_pages(job.y, job.layout.numel, job.dtype);
-  advise_huge_pages(job.antithetic, job.layout.numel, job.dtype);
+  advise_huge_pages(job.y, job.layout.numel, job.output_dtype);
+  advise_huge_pages(job.antithetic, job.layout.numel, job.output_dtype);
   const Blocks blocks(job.layout);
   for_each_block(executor, blocks, [&](int64_t block) {
     executor.sweeps.forward(job, blocks.begin(block), blocks.end(block));
   });
+  if (job.flips && !job.layout.channels) flip_elements(job);
 }
 
-void backward(const Executor& executor, const Backward& job, float* grad_logit) {
-  advise_huge_pages(job.grad_x, job.layout.numel, job.dtype);
-  const Blocks blocks(job.layout);
-  std::vector<Partial> partials;
-  int64_t widest = 0;
-  for (int64_t block = 0; block < blocks.count; ++block) {
-    partials.push_back(features_of(job.layout, blocks.begin(block), blocks.end(block)));
-    widest = std::max(widest, partials.back().width);
-  }
-  // Each block's sums start on a cache line of their own.
-  struct alignas(64) Line {
-    float sums[16];
-  };
-  const int64_t lines = (widest + kChunk + 15) / 16;
-  const std::unique_ptr<Line[]> scratch(new Line[blocks.count * lines]);
+void backward(const Executor& executor, const Backward& job, float* grad_logit, float* grad_bias) {
+  const Layout& layout = job.layout;
+  advise_huge_pages(job.grad_x, layout.numel, job.dtype);
+  const Blocks blocks(layout, job.fused.biases);
+  const Reduction logits(blocks, layout.features,
+                         layout.channels ? layout.example_stride : layout.inner,
+                         layout.channels ? layout.channels : 1);
+  std::optional<Reduction> biases;
+  if (grad_bias) biases.emplace(blocks, job.fused.biases, job.fused.bias_stride, 1);
 
   for_each_block(executor, blocks, [&](int64_t block) {
-    partials[block].sums = reinterpret_cast<float*>(&scratch[block * lines]);
-    executor.sweeps.backward(job, blocks.begin(block), blocks.end(block), partials[block]);
+    const Partials partials{logits[block], biases ? (*biases)[block] : Partial{}};
+    executor.sweeps.backward(job, blocks.begin(block), blocks.end(block), partials);
   });
 
-  const int64_t features = job.layout.features;
-  std::fill_n(grad_logit, features, 0.0f);
-  for (const Partial& partial : partials) {
-    const int64_t before_wrap = std::min(partial.width, features - partial.first);
-    for (int64_t j = 0; j < before_wrap; ++j) grad_logit[partial.first + j] += partial.sums[j];
-    for (int64_t j = before_wrap; j < partial.width; ++j) {
-      grad_logit[j - before_wrap] += partial.sums[j];
-    }
-  }
+  if (grad_bias) biases->merge(grad_bias);
+  if (!grad_logit) return;
+  logits.merge(grad_logit);
+  if (job.evidence.flips && !layout.channels) add_flip_corrections(job, grad_logit);
 }
 
 void sample_forward(const Executor& executor, const Sample& job) {

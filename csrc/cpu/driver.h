@@ -22,7 +22,8 @@ std::vector<float> keep_probs(const float* keep_logit, int64_t features);
 
 // All need numel > 0, and throw std::bad_alloc if scratch memory runs out.
 void forward(const Executor& executor, const Forward& job);
-void backward(const Executor& executor, const Backward& job, float* grad_logit);
+// Either gradient may be null.
+void backward(const Executor& executor, const Backward& job, float* grad_logit, float* grad_bias);
 void sample_forward(const Executor& executor, const Sample& job);
 void sample_backward(const Executor& executor, const Sample& job);
 float kl(const Executor& executor, const Kl& job);

@@ -17,13 +17,13 @@ struct ApplyMasks {
   float *y, *antithetic;
 };
 
-template <bool kArm>
+template <Estimator kEstimator>
 struct ApplyGradients {
   template <class T>
   LBD_INLINE void operator()(ptrdiff_t i, T u) const {
     const T upstream = load<T>(grad_y + i), k = load<T>(keep + i);
     const T m = mask(u, k), g = upstream * load<T>(x + i);
-    const T term = kArm ? arm_gradient(u, k, m, g, load<T>(gap + i)) : one_pass_gradient(m, g);
+    const T term = logit_gradient(kEstimator, u, k, m, g, load<T>(gap + i));
     store(terms + i, load<T>(terms + i) + term);
     store(grad_x + i, upstream * m);
   }
@@ -34,40 +34,49 @@ struct ApplyGradients {
 template <bool kOrdinary, bool kAntithetic>
 void element_forward(const Forward& job, int64_t begin, int64_t end) {
   const Layout& layout = job.layout;
-  Stream x(job.x, job.dtype), y(job.y, job.dtype), antithetic(job.antithetic, job.dtype);
+  Stream y(job.y, job.output_dtype), antithetic(job.antithetic, job.output_dtype);
+  ForwardNeighbours neighbours(job);
   Spread keep(job.noise.keep, layout.features, layout.inner);
   NoiseFeed noise(job.noise.key, begin, end);
 
   for (int64_t p = begin; p < end; p += kChunk) {
     const int n = chunk_length(p, end);
-    const ApplyMasks<kOrdinary, kAntithetic> op{keep.at(p, n), x.read(p, n), y.destination(p),
-                                                antithetic.destination(p)};
+    const ApplyMasks<kOrdinary, kAntithetic> op{keep.at(p, n), neighbours.read(p, n),
+                                                y.destination(p), antithetic.destination(p)};
     if constexpr (kOrdinary && kAntithetic) {
-      noise.run(p, op, x, y, antithetic);
+      noise.run(p, op, neighbours.x, y, antithetic);
     } else {
-      noise.run(p, op, x, kOrdinary ? y : antithetic);
+      noise.run(p, op, neighbours.x, kOrdinary ? y : antithetic);
     }
-    y.write(p, n);
-    antithetic.write(p, n);
+    if constexpr (kOrdinary) neighbours.write(y, p, n);
+    if constexpr (kAntithetic) neighbours.write(antithetic, p, n);
   }
 }
 
-template <bool kArm>
-void element_backward(const Backward& job, int64_t begin, int64_t end, const Partial& partial) {
+template <Estimator kEstimator>
+void element_backward(const Backward& job, int64_t begin, int64_t end, const Partials& partials) {
+  constexpr float kNoGap = 0.0f;
+  const bool gaps = job.evidence.gap && kEstimator != Estimator::kFlip;
   const Layout& layout = job.layout;
-  Stream grad_y(job.grad_y, job.dtype), x(job.x, job.dtype), grad_x(job.grad_x, job.dtype);
+  Stream grad_y(job.grad_y, job.output_dtype);
+  BackwardNeighbours neighbours(job, begin, partials.biases);
   Spread keep(job.noise.keep, layout.features, layout.inner);
-  Spread gap(job.gap, layout.examples, layout.example_stride);
-  Tally tally(layout.features, layout.inner, begin, partial.sums, partial.width);
+  Spread gap(gaps ? job.evidence.gap : &kNoGap, gaps ? layout.examples : 1, layout.example_stride);
+  Tally tally(layout.features, layout.inner, begin, partials.logits.sums, partials.logits.width);
   NoiseFeed noise(job.noise.key, begin, end);
 
   for (int64_t p = begin; p < end; p += kChunk) {
     const int n = chunk_length(p, end);
-    const ApplyGradients<kArm> op{keep.at(p, n), kArm ? gap.at(p, n) : nullptr, grad_y.read(p, n),
-                                  x.read(p, n), grad_x.destination(p), tally.terms()};
-    noise.run(p, op, grad_y, x, grad_x);
-    grad_x.write(p, n);
+    const ApplyGradients<kEstimator> op{keep.at(p, n),
+                                        gap.at(p, n),
+                                        grad_y.read(p, n),
+                                        neighbours.read(p, n),
+                                        neighbours.grad_x.destination(p),
+                                        tally.terms()};
+    noise.run(p, op, grad_y, neighbours.x, neighbours.grad_x);
+    neighbours.write(p, n);
     tally.done(n);
   }
   tally.finish();
+  neighbours.finish();
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "../common/layout.h"
+#include "../common/options.h"
 #include "../common/variational.h"
 
 namespace lbd::cpu {
@@ -18,31 +19,57 @@ struct Noise {
   const float* keep;  // [features]
 };
 
+// What is fused around the mask: y = activation(x + bias) * m + residual.
+struct Fused {
+  Activation activation = Activation::kNone;
+  const float* bias = nullptr;  // Element p takes bias[p / bias_stride % biases].
+  int64_t biases = 1;
+  int64_t bias_stride = 1;
+  const void* residual = nullptr;
+};
+
 struct Forward {
   Layout layout;
-  Dtype dtype;
+  Dtype dtype;         // of x
+  Dtype output_dtype;  // of the outputs and the residual
   Noise noise;
   const void* x;
-  void* y;           // either output may be null
+  void* y;  // either output may be null
   void* antithetic;
+  const int64_t* flips;  // [examples]: the entry whose mask y inverts, or -1. May be null.
+  Fused fused;
+};
+
+// What the second pass found. Without one, the three pointers are null.
+struct Evidence {
+  Estimator estimator;
+  const float* gap;      // [examples]
+  const int64_t* flips;  // [examples], for Estimator::kFlip
+  const float* weight;   // [examples], with flips
 };
 
 struct Backward {
   Layout layout;
-  Dtype dtype;
+  Dtype dtype;         // of x and grad_x
+  Dtype output_dtype;  // of grad_y
   Noise noise;
   const void* grad_y;
   const void* x;
-  const float* gap;  // [examples] for ARM, or null for the one-pass gradient
-  void* grad_x;      // may be null
+  void* grad_x;  // may be null
+  Evidence evidence;
+  Fused fused;
 };
 
-// A block's share of the logit gradient: sums[j] belongs to feature (first + j) % features.
+// A block's share of a gradient along an axis: sums[j] belongs to index (first + j) % count.
 // Each block has its own, because atomics would make the result depend on scheduling.
 struct Partial {
   int64_t first;
   int64_t width;
   float* sums;  // [width], written by the sweep, and then kChunk floats of scratch
+};
+
+struct Partials {
+  Partial logits, biases;  // The biases' sums are null if their gradient is not wanted.
 };
 
 // Forward, the input is the mean and the output is the sample. Backward, they are the sample's
@@ -67,10 +94,10 @@ struct Kl {
   float* grad_log_sigma2;
 };
 
-// begin is a multiple of kChunk.
+// begin is a multiple of kChunk. With element masks, the sweeps leave flips to the driver.
 struct Sweeps {
   void (*forward)(const Forward&, int64_t begin, int64_t end);
-  void (*backward)(const Backward&, int64_t begin, int64_t end, const Partial&);
+  void (*backward)(const Backward&, int64_t begin, int64_t end, const Partials&);
   void (*sample_forward)(const Sample&, int64_t begin, int64_t end);
   void (*sample_backward)(const Sample&, int64_t begin, int64_t end);
   double (*kl)(const Kl&, int64_t begin, int64_t end);

@@ -9,8 +9,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <vector>
 
+#include "../common/activations.h"
 #include "../common/half.h"
 #include "../common/philox.h"
 #include "kernels.h"

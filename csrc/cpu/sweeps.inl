@@ -6,6 +6,7 @@
 #include "noise.inl"
 #include "runs.inl"
 #include "axes.inl"
+#include "neighbours.inl"
 #include "element_sweeps.inl"
 #include "channel_sweeps.inl"
 #include "variational_sweeps.inl"
@@ -18,11 +19,13 @@ inline void forward(const Forward& job, int64_t begin, int64_t end) {
   sweep(job, begin, end);
 }
 
-inline void backward(const Backward& job, int64_t begin, int64_t end, const Partial& partial) {
-  const auto sweep = job.layout.channels ? channel_backward
-                     : job.gap           ? element_backward<true>
-                                         : element_backward<false>;
-  sweep(job, begin, end, partial);
+inline void backward(const Backward& job, int64_t begin, int64_t end, const Partials& partials) {
+  constexpr decltype(&channel_backward) kElementSweeps[] = {
+      element_backward<Estimator::kOnePass>, element_backward<Estimator::kArm>,
+      element_backward<Estimator::kDisarm>, element_backward<Estimator::kFlip>};
+  const auto sweep =
+      job.layout.channels ? channel_backward : kElementSweeps[int(job.evidence.estimator)];
+  sweep(job, begin, end, partials);
 }
 
 constexpr Sweeps kSweeps{forward, backward, sample_sweep<false>, sample_sweep<true>, kl_sweep};

@@ -3,10 +3,12 @@
 The ops above them guarantee their arguments. All tensors are on one device and none is empty.
 ``key`` is one int64.
 
-For dropout, ``x``, ``grad_y`` and the outputs shaped like them share a dtype and the layout's
-strides. ``keep_logit`` and ``grad_logit`` are contiguous, with ``layout.features`` elements, and so
-is ``gap``, with ``layout.examples``; all three are float32 unless ``x`` is float64. A frozen rate
-passes its logit as a float, which is first rounded to float32.
+For dropout, ``x`` and ``grad_x`` share a dtype. So do the outputs, the residual and ``grad_y``: it
+is that of ``x``, or float32. All have the layout's strides. The other tensors are contiguous:
+``keep_logit`` and ``grad_logit`` have ``layout.features`` elements, and ``flips`` and those of the
+evidence have ``layout.examples``. Flips are int64, each -1 or an entry of its own example. The rest
+are float32, unless ``x`` is float64. A frozen rate passes its logit as a float, which is first
+rounded to float32.
 
 For sampling and the KL, the tensors of a call are dense and share a shape and strides, apart from
 the scalar ``kl``. The variance and its gradient have a dtype of their own. ``log_sigma2`` and all
@@ -18,6 +20,7 @@ from typing import Protocol
 from torch import Tensor
 
 from lbd_kernels._layout import Layout
+from lbd_kernels._options import Evidence, Fused
 
 
 class Backend(Protocol):
@@ -29,21 +32,28 @@ class Backend(Protocol):
         layout: Layout,
         y: Tensor | None,
         antithetic: Tensor | None,
+        flips: Tensor | None = None,
+        fused: Fused | None = None,
     ) -> None:
-        """Write ``x`` under the mask to ``y``, and under the antithetic mask to ``antithetic``."""
+        """Write ``x`` under the mask to ``y``, and under the antithetic mask to ``antithetic``.
+
+        The entries in ``flips`` are inverted in ``y``.
+        """
 
     def dropout_backward(
         self,
         grad_y: Tensor,
         x: Tensor,
-        keep_logit: Tensor,
+        keep_logit: Tensor | float,
         key: Tensor,
         layout: Layout,
-        gap: Tensor | None,
+        evidence: Evidence,
         grad_x: Tensor | None,
-        grad_logit: Tensor,
+        grad_logit: Tensor | None,
+        grad_bias: Tensor | None = None,
+        fused: Fused | None = None,
     ) -> None:
-        """Write both gradients: by ARM if there is a ``gap``, otherwise in one pass."""
+        """Write each gradient that is not None."""
 
     def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:
         """Write a Gaussian sample, whose normals follow the order in memory."""

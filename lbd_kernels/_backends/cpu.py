@@ -9,6 +9,7 @@ from torch import Tensor
 
 import lbd_kernels._C as native
 from lbd_kernels._layout import Layout
+from lbd_kernels._options import ACTIVATIONS, ESTIMATORS, Evidence, Fused
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -37,6 +38,15 @@ def instruction_sets() -> list[str]:
     return list(native.instruction_sets())
 
 
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _neighbours(fused: Fused, layout: Layout) -> tuple[int, ...]:
+    bias, residual = _address(fused.bias), _address(fused.residual)
+    return ACTIVATIONS[fused.activation], bias, *fused.bias_axis(layout), residual
+
+
 class CpuBackend:
     def __init__(self, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or instruction_sets()[0]
@@ -50,42 +60,57 @@ class CpuBackend:
         layout: Layout,
         y: Tensor | None,
         antithetic: Tensor | None,
+        flips: Tensor | None = None,
+        fused: Fused | None = None,
     ) -> None:
+        dtype = _DTYPES[x.dtype]
         native.dropout_forward(
             self._number,
             _PARALLEL_FOR,
             layout,
-            _DTYPES[x.dtype],
+            dtype,
+            dtype if fused is None or fused.residual is None else _DTYPES[fused.residual.dtype],
             key.data_ptr(),
             keep_logit if isinstance(keep_logit, float) else keep_logit.data_ptr(),
             x.data_ptr(),
             0 if y is None else y.data_ptr(),
             0 if antithetic is None else antithetic.data_ptr(),
+            0 if flips is None else flips.data_ptr(),
+            *(() if fused is None else _neighbours(fused, layout)),
         )
 
     def dropout_backward(
         self,
         grad_y: Tensor,
         x: Tensor,
-        keep_logit: Tensor,
+        keep_logit: Tensor | float,
         key: Tensor,
         layout: Layout,
-        gap: Tensor | None,
+        evidence: Evidence,
         grad_x: Tensor | None,
-        grad_logit: Tensor,
+        grad_logit: Tensor | None,
+        grad_bias: Tensor | None = None,
+        fused: Fused | None = None,
     ) -> None:
+        estimator, gap, flips, weight = evidence
         native.dropout_backward(
             self._number,
             _PARALLEL_FOR,
             layout,
             _DTYPES[x.dtype],
+            _DTYPES[grad_y.dtype],
             key.data_ptr(),
-            keep_logit.data_ptr(),
+            keep_logit if isinstance(keep_logit, float) else keep_logit.data_ptr(),
+            0 if grad_logit is None else grad_logit.data_ptr(),
+            0 if grad_bias is None else grad_bias.data_ptr(),
             grad_y.data_ptr(),
             x.data_ptr(),
-            0 if gap is None else gap.data_ptr(),
             0 if grad_x is None else grad_x.data_ptr(),
-            grad_logit.data_ptr(),
+            ESTIMATORS[estimator],
+            0 if gap is None else gap.data_ptr(),
+            0 if flips is None else flips.data_ptr(),
+            0 if weight is None else weight.data_ptr(),
+            *(() if fused is None else _neighbours(fused, layout)),
         )
 
     def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:

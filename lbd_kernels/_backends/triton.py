@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lbd_kernels import reference
 from lbd_kernels._layout import Layout
+from lbd_kernels._options import ACTIVATIONS, ESTIMATORS, Evidence, Fused
 from lbd_kernels._triton import channels, elements, formulas, variational
 
 # 1,024 elements are 8 for each thread of the default four warps: one Philox call, and one 128-bit
@@ -18,6 +19,7 @@ _TILE = 1024
 _FEWEST_PROGRAMS = 512
 # Named because Triton's default is changing. No mask or output depends on it.
 _OPTIONS = {"enable_fp_fusion": True}
+_UNFUSED = Fused(None, None, 0, None)
 
 
 def _cdiv(a: int, b: int) -> int:
@@ -41,9 +43,12 @@ def _index_type(largest: int) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _element_tiling(layout: Layout) -> tuple[int, dict[str, Any]]:
+def _element_tiling(
+    layout: Layout, biases: int = 1, bias_stride: int = 1
+) -> tuple[int, dict[str, Any]]:
     """Return the number of programs, and the arguments that describe their tiles."""
-    period = math.lcm(layout.features * layout.inner if layout.features > 1 else 1, 8)
+    logits = layout.features * layout.inner if layout.features > 1 else 1
+    period = math.lcm(logits, biases * bias_stride, 8)
     width = period * max(min(4 * _TILE // period, _cdiv(layout.numel, period)), 1)
     rows, tiles = _cdiv(layout.numel, width), _cdiv(width, _TILE)
     steps = _steps(rows, rows * tiles)
@@ -53,6 +58,11 @@ def _element_tiling(layout: Layout) -> tuple[int, dict[str, Any]]:
         "features": layout.features,
         "inner": layout.inner,
         "groups": width // 8,
+        "examples": layout.examples,
+        "example_stride": layout.example_stride,
+        "biases": biases,
+        "bias_stride": bias_stride,
+        "WHOLE_GROUPS": layout.example_stride % 8 == 0,
         "ROWS": steps,
         "GROUPS": _TILE // 8,
         "INDEX": _index_type(bands * steps * width + _TILE),
@@ -102,6 +112,11 @@ def _rates(keep_logit: Tensor | float) -> dict[str, Any]:
     return {"rates": keep, "RATES": formulas.TABLE.value}
 
 
+def _total(partial: Tensor | None, inner: int, out: Tensor | None) -> None:
+    if partial is not None and out is not None:
+        torch.sum(partial.view(-1, out.numel(), inner), dim=(0, 2), out=out.view(-1))
+
+
 def _sample(x: Tensor, variance: Tensor, key: Tensor, out: Tensor, backward: bool) -> None:
     numel = x.numel()
     with torch.cuda.device_of(x):
@@ -127,46 +142,60 @@ class TritonBackend:
         layout: Layout,
         y: Tensor | None,
         antithetic: Tensor | None,
+        flips: Tensor | None = None,
+        fused: Fused | None = None,
     ) -> None:
+        fused = fused or _UNFUSED
         if layout.channels:
             kernel, (programs, tiling) = channels.channel_forward_kernel, _channel_tiling(layout)
         else:
-            kernel, (programs, tiling) = elements.element_forward_kernel, _element_tiling(layout)
+            kernel = elements.element_forward_kernel
+            programs, tiling = _element_tiling(layout, *fused.bias_axis(layout))
+        tensors = x, y, antithetic, flips, fused.residual, fused.bias
+        options = {"key": key, "ACTIVATION": ACTIVATIONS[fused.activation], **tiling, **_OPTIONS}
         with torch.cuda.device_of(x):  # Triton launches on the current device.
-            kernel[(programs,)](
-                x, y, antithetic, key=key, **_rates(keep_logit), **tiling, **_OPTIONS
-            )
+            kernel[(programs,)](*tensors, **_rates(keep_logit), **options)
 
     def dropout_backward(
         self,
         grad_y: Tensor,
         x: Tensor,
-        keep_logit: Tensor,
+        keep_logit: Tensor | float,
         key: Tensor,
         layout: Layout,
-        gap: Tensor | None,
+        evidence: Evidence,
         grad_x: Tensor | None,
-        grad_logit: Tensor,
+        grad_logit: Tensor | None,
+        grad_bias: Tensor | None = None,
+        fused: Fused | None = None,
     ) -> None:
-        extra: dict[str, Any] = {"key": key, "examples": layout.examples}
+        fused = fused or _UNFUSED
         if layout.channels:
             kernel, (programs, tiling) = channels.channel_backward_kernel, _channel_tiling(layout)
-            size, inner = tiling["slabs"] * layout.examples * layout.channels, 1
+            tiling = {**tiling, "examples": layout.examples}
+            size = columns = tiling["slabs"] * layout.examples * layout.channels
+            inner = bias_stride = 1
         else:
-            kernel, (programs, tiling) = elements.element_backward_kernel, _element_tiling(layout)
-            extra["example_stride"] = layout.example_stride
-            extra["WHOLE_GROUPS"] = layout.example_stride % 8 == 0
-            size, inner = programs, 1
-            if layout.features > 1:
-                bands = programs // _cdiv(tiling["groups"], tiling["GROUPS"])
-                size, inner = bands * tiling["groups"] * 8, layout.inner
+            kernel = elements.element_backward_kernel
+            programs, tiling = _element_tiling(layout, *fused.bias_axis(layout))
+            bands = programs // _cdiv(tiling["groups"], tiling["GROUPS"])
+            columns, bias_stride = bands * tiling["groups"] * 8, tiling["bias_stride"]
+            size, inner = (columns, layout.inner) if layout.features > 1 else (programs, 1)
 
-        partial = grad_logit.new_empty(size)
+        partial = None if grad_logit is None else grad_logit.new_empty(size)
+        bias_partial = None if grad_bias is None else grad_bias.new_empty(columns)
         with torch.cuda.device_of(x):
             kernel[(programs,)](
-                grad_y, x, gap, grad_x, partial, **_rates(keep_logit), **tiling, **extra, **_OPTIONS
+                *(grad_y, x, *evidence[1:], grad_x, partial, bias_partial, fused.bias),
+                key=key,
+                ESTIMATOR=ESTIMATORS[evidence.estimator],
+                ACTIVATION=ACTIVATIONS[fused.activation],
+                **_rates(keep_logit),
+                **tiling,
+                **_OPTIONS,
             )
-        torch.sum(partial.view(-1, layout.features, inner), dim=(0, 2), out=grad_logit.view(-1))
+        _total(partial, inner, grad_logit)
+        _total(bias_partial, bias_stride, grad_bias)
 
     def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:
         _sample(mean, variance, key, y, backward=False)

@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 
 from lbd_kernels._triton.formulas import (
-    arm_gradient,
+    flip,
+    flip_correction,
     load_keep,
+    logit_gradient,
     mask,
-    one_pass_gradient,
     store_input_gradient,
     store_masked,
     uniform,
@@ -50,12 +51,16 @@ def channel_forward_kernel(
     x: tl.tensor,
     y: tl.tensor,
     antithetic: tl.tensor,
+    flips: tl.tensor,
+    residual: tl.tensor,
+    bias: tl.tensor,
     rates: tl.tensor,
     key: tl.tensor,
     features: tl.tensor,
     channels: tl.tensor,
     area: tl.tensor,
     slabs: tl.tensor,
+    ACTIVATION: tl.constexpr,
     RATES: tl.constexpr,
     LAST: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -67,10 +72,15 @@ def channel_forward_kernel(
     entry = example * channels + channel
     keep, scale = load_keep(rates, entry % features, RATES)
     u = uniform(tl.load(key), entry // 8, entry % 8)
+    shift = None if bias is None else tl.load(bias + channel % channels)
+    other = mask(1.0 - u, keep, scale)
+    if flips is not None:
+        u = flip(u, keep, entry == tl.load(flips + example))
+    m = mask(u, keep, scale)
     for step in range(STEPS):
         spot = (slab * STEPS + step) * AREA + tl.arange(0, AREA)[None, :]
         offset, inside = _offsets(example, channel, spot, channels, area, LAST)
-        store_masked(x, y, antithetic, offset, inside, u, keep, scale)
+        store_masked(x, shift, residual, y, antithetic, offset, inside, m, other, ACTIVATION)
 
 
 @triton.jit
@@ -78,8 +88,12 @@ def channel_backward_kernel(
     grad_y: tl.tensor,
     x: tl.tensor,
     gaps: tl.tensor,
+    flips: tl.tensor,
+    weights: tl.tensor,
     grad_x: tl.tensor,
     partial: tl.tensor,
+    bias_partial: tl.tensor,
+    bias: tl.tensor,
     rates: tl.tensor,
     key: tl.tensor,
     features: tl.tensor,
@@ -87,6 +101,8 @@ def channel_backward_kernel(
     area: tl.tensor,
     slabs: tl.tensor,
     examples: tl.tensor,
+    ESTIMATOR: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     RATES: tl.constexpr,
     LAST: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -94,23 +110,32 @@ def channel_backward_kernel(
     STEPS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Write grad_x, and this slab's share of each entry's gradient to `partial`: [slabs, entries].
+    """Write grad_x, and this slab's share of each entry's sums to the partials: [slabs, entries].
 
-    The gradient is linear in g, so the shares add up if only slab 0 counts the gap.
+    The logit's gradient is linear in g, so the shares add up if only slab 0 counts the gap.
     """
     example, slab, channel = _tile(channels, slabs, CHANNELS, INDEX)
     entry = example * channels + channel
     keep, scale = load_keep(rates, entry % features, RATES)
     u = uniform(tl.load(key), entry // 8, entry % 8)
     m = mask(u, keep, scale)
+    shift = None if bias is None else tl.load(bias + channel % channels)
     products = tl.zeros((CHANNELS, AREA), tl.float32)
+    bias_sums = tl.zeros((CHANNELS, AREA), tl.float32)
     for step in range(STEPS):
         spot = (slab * STEPS + step) * AREA + tl.arange(0, AREA)[None, :]
         offset, inside = _offsets(example, channel, spot, channels, area, LAST)
-        products += store_input_gradient(grad_y, x, grad_x, offset, inside, m)
-    g = tl.sum(products, axis=1, keep_dims=True)
-    if gaps is None:
-        share = one_pass_gradient(m, g)
-    else:
-        share = arm_gradient(u, keep, m, g, tl.where(slab == 0, tl.load(gaps + example), 0.0))
-    tl.store(partial + slab * examples * channels + entry, share, mask=channel < channels)
+        g, gradient = store_input_gradient(grad_y, x, shift, grad_x, offset, inside, m, ACTIVATION)
+        products += g
+        bias_sums += gradient
+    place, real = slab * examples * channels + entry, channel < channels
+    if bias_partial is not None:
+        tl.store(bias_partial + place, tl.sum(bias_sums, axis=1, keep_dims=True), mask=real)
+    if partial is not None:
+        total = tl.sum(products, axis=1, keep_dims=True)
+        gap = None if gaps is None else tl.where(slab == 0, tl.load(gaps + example), 0.0)
+        share = logit_gradient(u, keep, m, total, gap, ESTIMATOR)
+        if flips is not None:
+            correction = flip_correction(u, keep, total, gap, tl.load(weights + example))
+            share += tl.where(entry == tl.load(flips + example), correction, 0.0)
+        tl.store(partial + place, share, mask=real)

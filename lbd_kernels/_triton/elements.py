@@ -1,9 +1,9 @@
 """A mask entry per element.
 
-Memory is folded into rows of ``8 * groups`` elements, a whole number of periods of the logits.
-Whatever the tensor's own width, a column then keeps one logit all the way down, and each group
-of 8 takes exactly one Philox call. A program walks down ``ROWS`` rows of a ``[GROUPS, 8]`` tile.
-``INDEX`` is int32 where positions fit in it.
+Memory is folded into rows of ``8 * groups`` elements, a whole number of periods of the logits and
+the bias. Whatever the tensor's own width, a column then keeps one of each all the way down, and a
+group of 8 takes exactly one Philox call. A program walks down ``ROWS`` rows of a ``[GROUPS, 8]``
+tile. ``INDEX`` is int32 where positions fit in it.
 """
 
 import triton
@@ -11,10 +11,11 @@ import triton.language as tl
 
 from lbd_kernels._triton.formulas import (
     TABLE,
-    arm_gradient,
+    flip,
+    flip_correction,
     load_keep,
+    logit_gradient,
     mask,
-    one_pass_gradient,
     store_input_gradient,
     store_masked,
     uniform,
@@ -33,38 +34,24 @@ def _tile(
 
 
 @triton.jit
+def _example(
+    counter: tl.tensor,
+    lane: tl.tensor,
+    examples: tl.tensor,
+    example_stride: tl.tensor,
+    WHOLE_GROUPS: tl.constexpr,  # No group of 8 straddles two examples.
+) -> tl.tensor:
+    return (counter * 8 if WHOLE_GROUPS else counter * 8 + lane) // example_stride % examples
+
+
+@triton.jit
 def element_forward_kernel(
     x: tl.tensor,
     y: tl.tensor,
     antithetic: tl.tensor,
-    rates: tl.tensor,
-    key: tl.tensor,
-    numel: tl.tensor,
-    features: tl.tensor,
-    inner: tl.tensor,
-    groups: tl.tensor,
-    RATES: tl.constexpr,
-    ROWS: tl.constexpr,
-    GROUPS: tl.constexpr,
-    INDEX: tl.constexpr,
-) -> None:
-    band, group, lane = _tile(groups, GROUPS, INDEX)
-    keep, scale = load_keep(rates, (group * 8 + lane) // inner % features, RATES)
-    seed = tl.load(key)
-    for row in range(ROWS):
-        counter = (band * ROWS + row) * groups + group
-        position = counter * 8 + lane
-        inside = (group < groups) & (position < numel)
-        store_masked(x, y, antithetic, position, inside, uniform(seed, counter, lane), keep, scale)
-
-
-@triton.jit
-def element_backward_kernel(
-    grad_y: tl.tensor,
-    x: tl.tensor,
-    gaps: tl.tensor,
-    grad_x: tl.tensor,
-    partial: tl.tensor,
+    flips: tl.tensor,
+    residual: tl.tensor,
+    bias: tl.tensor,
     rates: tl.tensor,
     key: tl.tensor,
     numel: tl.tensor,
@@ -73,34 +60,97 @@ def element_backward_kernel(
     groups: tl.tensor,
     examples: tl.tensor,
     example_stride: tl.tensor,
+    biases: tl.tensor,
+    bias_stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
     RATES: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     INDEX: tl.constexpr,
-    WHOLE_GROUPS: tl.constexpr,  # No group of 8 straddles two examples.
+    WHOLE_GROUPS: tl.constexpr,
 ) -> None:
-    """Write grad_x, and this program's sums to `partial`: [bands, 8 * groups], or [programs].
+    band, group, lane = _tile(groups, GROUPS, INDEX)
+    column = group * 8 + lane
+    keep, scale = load_keep(rates, column // inner % features, RATES)
+    shift = None if bias is None else tl.load(bias + column // bias_stride % biases)
+    seed = tl.load(key)
+    for row in range(ROWS):
+        counter = (band * ROWS + row) * groups + group
+        position = counter * 8 + lane
+        inside = (group < groups) & (position < numel)
+        u = uniform(seed, counter, lane)
+        other = mask(1.0 - u, keep, scale)
+        if flips is not None:
+            example = _example(counter, lane, examples, example_stride, WHOLE_GROUPS)
+            u = flip(u, keep, position == tl.load(flips + example).to(INDEX))
+        m = mask(u, keep, scale)
+        store_masked(x, shift, residual, y, antithetic, position, inside, m, other, ACTIVATION)
+
+
+@triton.jit
+def element_backward_kernel(
+    grad_y: tl.tensor,
+    x: tl.tensor,
+    gaps: tl.tensor,
+    flips: tl.tensor,
+    weights: tl.tensor,
+    grad_x: tl.tensor,
+    partial: tl.tensor,
+    bias_partial: tl.tensor,
+    bias: tl.tensor,
+    rates: tl.tensor,
+    key: tl.tensor,
+    numel: tl.tensor,
+    features: tl.tensor,
+    inner: tl.tensor,
+    groups: tl.tensor,
+    examples: tl.tensor,
+    example_stride: tl.tensor,
+    biases: tl.tensor,
+    bias_stride: tl.tensor,
+    ESTIMATOR: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    RATES: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    INDEX: tl.constexpr,
+    WHOLE_GROUPS: tl.constexpr,
+) -> None:
+    """Write grad_x, and this program's sums to the partials: [bands, 8 * groups], or [programs]
+    for one shared logit. Any of the three may be None.
 
     Atomics would make the result depend on scheduling.
     """
     band, group, lane = _tile(groups, GROUPS, INDEX)
-    keep, scale = load_keep(rates, (group * 8 + lane) // inner % features, RATES)
+    column = group * 8 + lane
+    keep, scale = load_keep(rates, column // inner % features, RATES)
+    shift = None if bias is None else tl.load(bias + column // bias_stride % biases)
     seed = tl.load(key)
     sums = tl.zeros((GROUPS, 8), tl.float32)
+    bias_sums = tl.zeros((GROUPS, 8), tl.float32)
     for row in range(ROWS):
         counter = (band * ROWS + row) * groups + group
         position = counter * 8 + lane
         inside = (group < groups) & (position < numel)
         u = uniform(seed, counter, lane)
         m = mask(u, keep, scale)
-        g = store_input_gradient(grad_y, x, grad_x, position, inside, m)
+        g, gradient = store_input_gradient(
+            grad_y, x, shift, grad_x, position, inside, m, ACTIVATION
+        )
+        bias_sums += gradient
         if gaps is None:
-            sums += one_pass_gradient(m, g)
+            sums += logit_gradient(u, keep, m, g, None, ESTIMATOR)
         else:
-            first = counter * 8 if WHOLE_GROUPS else position
-            gap = tl.load(gaps + first // example_stride % examples)
-            sums += arm_gradient(u, keep, m, g, tl.where(inside, gap, 0.0))
-    if RATES == TABLE:
-        tl.store(partial + (band * groups + group) * 8 + lane, sums, mask=group < groups)
-    else:
-        tl.store(partial + tl.program_id(0), tl.sum(sums))
+            example = _example(counter, lane, examples, example_stride, WHOLE_GROUPS)
+            gap = tl.where(inside, tl.load(gaps + example), 0.0)
+            sums += logit_gradient(u, keep, m, g, gap, ESTIMATOR)
+            if flips is not None:
+                correction = flip_correction(u, keep, g, gap, tl.load(weights + example))
+                sums += tl.where(position == tl.load(flips + example).to(INDEX), correction, 0.0)
+    if bias_partial is not None:
+        tl.store(bias_partial + band * groups * 8 + column, bias_sums, mask=group < groups)
+    if partial is not None:
+        if RATES == TABLE:
+            tl.store(partial + band * groups * 8 + column, sums, mask=group < groups)
+        else:
+            tl.store(partial + tl.program_id(0), tl.sum(sums))

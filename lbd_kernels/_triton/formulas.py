@@ -3,10 +3,15 @@
 import triton
 import triton.language as tl
 
+from lbd_kernels._options import ACTIVATIONS, ESTIMATORS
+
 # Where a kernel finds the keep probabilities.
 GIVEN = tl.constexpr(0)  # `rates` is the one keep probability, as a float.
 ONE_LOGIT = tl.constexpr(1)  # `rates` points to the one logit.
 TABLE = tl.constexpr(2)  # `rates` points to a keep probability per feature.
+
+ONE_PASS, ARM, DISARM, FLIP = map(tl.constexpr, ESTIMATORS.values())
+IDENTITY, RELU, GELU = map(tl.constexpr, ACTIVATIONS.values())
 
 
 @triton.jit
@@ -59,48 +64,106 @@ def mask(u: tl.tensor, keep: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def flip(u: tl.tensor, keep: tl.tensor, flipped: tl.tensor) -> tl.tensor:
+    """Return uniforms whose mask is inverted where `flipped`. keep is never 0 or 1."""
+    return tl.where(flipped, tl.where(u < keep, 1.0, 0.0), u)
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the value and the slope, as csrc/common/activations.h does."""
+    if ACTIVATION == GELU:
+        t = 1.0 / (1.0 + 0.2316419 * tl.abs(x))
+        density = 0.398942280 * tl.exp2(-0.721347520 * x * x)
+        series = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
+        tail = density * t * (0.319381530 + t * (-0.356563782 + t * series))
+        cdf = tl.where(x < 0.0, tail, 1.0 - tail)
+        value, slope = x * cdf, cdf + x * density
+    elif ACTIVATION == RELU:
+        value, slope = tl.where(x < 0.0, 0.0, x), tl.where(x <= 0.0, 0.0, 1.0)
+    else:
+        value, slope = x, tl.full(x.shape, 1.0, tl.float32)
+    return value, slope
+
+
+@triton.jit
 def store_masked(
     x: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
     y: tl.tensor,
     antithetic: tl.tensor,
     offset: tl.tensor,
     inside: tl.tensor,
-    u: tl.tensor,
-    keep: tl.tensor,
-    scale: tl.tensor,
+    m: tl.tensor,
+    antithetic_m: tl.tensor,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     """Read a tile of x once, and write it under each mask whose output is not None."""
     value = tl.load(x + offset, mask=inside).to(tl.float32)
+    if bias is not None:
+        value += bias
+    value, _ = activate(value, ACTIVATION)
+    first, second = value * m, value * antithetic_m
+    if residual is not None:
+        rest = tl.load(residual + offset, mask=inside).to(tl.float32)
+        first, second = first + rest, second + rest
     if y is not None:
-        tl.store(y + offset, value * mask(u, keep, scale), mask=inside)
+        tl.store(y + offset, first, mask=inside)
     if antithetic is not None:
-        tl.store(antithetic + offset, value * mask(1.0 - u, keep, scale), mask=inside)
+        tl.store(antithetic + offset, second, mask=inside)
 
 
 @triton.jit
 def store_input_gradient(
     grad_y: tl.tensor,
     x: tl.tensor,
+    bias: tl.tensor,
     grad_x: tl.tensor,
     offset: tl.tensor,
     inside: tl.tensor,
     m: tl.tensor,
-) -> tl.tensor:
-    """Write a tile of grad_x unless it is None, and return grad_y * x, which is 0 outside."""
+    ACTIVATION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return a tile of g and one of grad_x, both 0 outside. Write grad_x, unless it is None."""
     upstream = tl.load(grad_y + offset, mask=inside, other=0.0).to(tl.float32)
     value = tl.load(x + offset, mask=inside, other=0.0).to(tl.float32)
+    if bias is not None:
+        value += bias
+    value, slope = activate(value, ACTIVATION)
+    gradient = tl.where(slope == 0.0, 0.0, upstream * m * slope)
     if grad_x is not None:
-        tl.store(grad_x + offset, upstream * m, mask=inside)
-    return upstream * value
+        tl.store(grad_x + offset, gradient, mask=inside)
+    return upstream * value, gradient
 
 
 @triton.jit
-def arm_gradient(
-    u: tl.tensor, keep: tl.tensor, m: tl.tensor, g: tl.tensor, gap: tl.tensor
+def logit_gradient(
+    u: tl.tensor,
+    keep: tl.tensor,
+    m: tl.tensor,
+    g: tl.tensor,
+    gap: tl.tensor,
+    ESTIMATOR: tl.constexpr,
 ) -> tl.tensor:
-    return gap * (u - 0.5) - (1.0 - keep) * m * g
+    """`gap` is None without a second pass."""
+    drop = 1.0 - keep
+    if ESTIMATOR == ONE_PASS:
+        term = (0.5 - 0.5 * m) * g
+    elif ESTIMATOR == FLIP:
+        term = (drop - drop * m) * g
+    elif gap is None:
+        term = -drop * m * g
+    elif ESTIMATOR == ARM:
+        term = gap * (u - 0.5) - drop * m * g
+    else:
+        step = 0.5 * tl.maximum(keep, drop)
+        term = gap * (tl.where(u > drop, step, 0.0) - tl.where(u < keep, step, 0.0)) - drop * m * g
+    return term
 
 
 @triton.jit
-def one_pass_gradient(m: tl.tensor, g: tl.tensor) -> tl.tensor:
-    return (0.5 - 0.5 * m) * g
+def flip_correction(
+    u: tl.tensor, keep: tl.tensor, g: tl.tensor, gap: tl.tensor, weight: tl.tensor
+) -> tl.tensor:
+    return weight * (1.0 - keep) * (tl.where(u < keep, -keep, keep) * gap - g)

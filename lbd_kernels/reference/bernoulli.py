@@ -5,7 +5,10 @@ element masks, or ``[N, C, 1, ...]`` for channel masks. ``keep_logit``, the pape
 broadcasts against ``u``. Arithmetic is in float32, or in float64 if ``x`` is.
 """
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lbd_kernels.reference.philox import LEVELS
@@ -27,10 +30,29 @@ def keep_prob(keep_logit: Tensor) -> Tensor:
     return (level / LEVELS).float().to(keep_logit.device)
 
 
+def mask_input(x: Tensor, bias: Tensor | None, activation: str | None) -> tuple[Tensor, Tensor]:
+    """Return the activation's input and its output, in float32 at least."""
+    if activation not in (None, "relu", "gelu"):
+        raise ValueError(f'Unknown activation {activation!r}. Pass "relu", "gelu" or None.')
+    a = x.to(torch.promote_types(x.dtype, torch.float32))
+    a = a if bias is None else a + bias.to(a.dtype)
+    return a, a if activation is None else F.relu(a) if activation == "relu" else F.gelu(a)
+
+
 def dropout_forward(
-    x: Tensor, keep_logit: Tensor, u: Tensor, *, antithetic: bool = False
+    x: Tensor,
+    keep_logit: Tensor,
+    u: Tensor,
+    *,
+    antithetic: bool = False,
+    flipped: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """Return ``x * z / k`` with ``z = [u < k]``, or ``z = [u > 1 - k]`` if ``antithetic``.
+    """Return ``activation(x + bias) * z / k + residual``, with ``z = [u < k]``.
+
+    With ``antithetic``, ``z = [u > 1 - k]``. Where ``flipped`` is not zero, ``z`` is inverted.
 
     Example:
         >>> u = torch.tensor([0.1, 0.9])
@@ -39,33 +61,70 @@ def dropout_forward(
         >>> dropout_forward(torch.ones(2), torch.zeros(1), u, antithetic=True)
         tensor([0., 2.])
     """
-    k = keep_prob(keep_logit).to(torch.promote_types(x.dtype, torch.float32))
+    _, h = mask_input(x, bias, activation)
+    k = keep_prob(keep_logit).to(h.dtype)
     z = u > 1 - k if antithetic else u < k
-    return (x * (z / k)).to(x.dtype)
+    y = h * ((z if flipped is None else z ^ (flipped != 0)) / k)
+    if residual is None:
+        return y.to(x.dtype)
+    return (y + residual).to(torch.promote_types(x.dtype, residual.dtype))
 
 
 def dropout_backward(
-    grad_y: Tensor, x: Tensor, keep_logit: Tensor, u: Tensor, *, gap: Tensor | None = None
+    grad_y: Tensor,
+    x: Tensor,
+    keep_logit: Tensor,
+    u: Tensor,
+    *,
+    gap: Tensor | None = None,
+    estimator: str | None = None,
+    flipped: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradients of ``x`` and of ``keep_logit``.
+    """Return the gradients of ``x`` and of ``keep_logit``. The bias's is the sum of the first.
 
     Args:
         grad_y: The loss's gradient with respect to the output of :func:`dropout_forward`.
         x: That call's input.
         keep_logit: That call's logits.
         u: That call's uniforms.
-        gap: The loss under the antithetic masks minus the loss under the ordinary ones, which
-            broadcasts against ``u``. With it the logits get the unbiased ARM gradient. Without
-            it they get the one-pass gradient, which is exact only for a quadratic loss.
+        gap: The loss in a second pass minus the loss under the ordinary masks, which broadcasts
+            against ``u``. Without it, an estimator gives only the part that needs no second pass.
+        estimator: ``"arm"`` or ``"disarm"``, whose second pass has the antithetic masks;
+            ``"flip"``, whose second pass has one entry flipped; or ``"one-pass"``, which is exact
+            only for a quadratic loss. The default is ARM with a gap, and one pass without.
+        flipped: For flip: at each flipped entry, one over its chance of being so. Elsewhere 0.
+        bias: That call's bias.
+        activation: That call's activation.
     """
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    k = keep_prob(keep_logit).to(dtype)
-    m = (u < k) / k
-    g = (grad_y.to(dtype) * x).sum_to_size(u.shape)
-    if gap is None:
+    estimator = estimator or ("one-pass" if gap is None else "arm")
+    a, h = mask_input(x, bias, activation)
+    k = keep_prob(keep_logit).to(h.dtype)
+    z = (u < k).to(h.dtype)
+    m = z / k
+    g = (grad_y.to(h.dtype) * h).sum_to_size(u.shape)
+    gap = h.new_zeros(()) if gap is None else gap.to(h.dtype)
+    through_scale = -(1 - k) * m * g  # Through the 1 / k in m, which the paper leaves out.
+    if estimator == "one-pass":
         terms = (1 - m) * g / 2
+    elif estimator == "arm":  # Algorithm 1 of the paper's supplement.
+        terms = gap * (u - 0.5) + through_scale
+    elif estimator == "disarm":  # Dong et al. 2020.
+        terms = gap * ((u > 1 - k).to(h.dtype) - z) * torch.maximum(k, 1 - k) / 2 + through_scale
+    elif estimator == "flip":  # g / k is the linear guess at L(z = 1) - L(z = 0).
+        terms = (1 - k) * (1 - m) * g
+        if flipped is not None:
+            correction = flipped * k * (1 - k) * ((1 - 2 * z) * gap - g / k)
+            terms = terms + torch.where(flipped != 0, correction, 0)
     else:
-        through_mask = gap.to(dtype) * (u - 0.5)  # Algorithm 1 of the paper's supplement.
-        through_scale = -(1 - k) * m * g  # Through the 1 / k in m, which the paper leaves out.
-        terms = through_mask + through_scale
-    return (grad_y * m).to(x.dtype), terms.sum_to_size(keep_logit.shape)
+        raise ValueError(
+            f'Unknown estimator {estimator!r}. Pass "arm", "disarm", "flip" or "one-pass".'
+        )
+
+    grad_x = grad_y * m
+    if activation == "relu":
+        grad_x = torch.where(a <= 0, 0, grad_x)
+    elif activation == "gelu":
+        grad_x = grad_x * (torch.special.ndtr(a) + a * torch.exp(-a * a / 2) / math.sqrt(math.tau))
+    return grad_x.to(x.dtype), terms.sum_to_size(keep_logit.shape)

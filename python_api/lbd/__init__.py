@@ -1,6 +1,6 @@
 """Dropout that learns its own rates, on fused kernels."""
 
-from lbd import functional, integrations, metrics
+from lbd import baselines, functional, integrations, metrics
 from lbd._arm import arm_loss
 from lbd._backend import backend, use_backend
 from lbd._conversion.convert import convert
@@ -30,6 +30,7 @@ __all__ = [
     "VariationalLinear",
     "arm_loss",
     "backend",
+    "baselines",
     "convert",
     "functional",
     "integrations",

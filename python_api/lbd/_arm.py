@@ -1,25 +1,36 @@
-"""The ARM objective: two passes of a closure under antithetic masks."""
+"""The unbiased objective: two passes of a closure, under masks that differ in a known way."""
 
+import numbers
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from lbd import _batch_norm, _passes
-from lbd._credit import check_dimensions, check_sizes, site_name
+from lbd import _flips, _passes, _replay
+from lbd._batch_norm import Watch
+from lbd._credit import check_dimensions, check_sizes
 from lbd._losses import check_type
+from lbd._pairing import FirstPass
 from lbd._passes import Pass, Site
-from lbd._replay import refuse_lazy, traceless
-from lbd_kernels._autograd import attach_gap
+from lbd_kernels._tokens import Recipient, attach_gap, write_flips
+
+UNBIASED = ("arm", "disarm", "flip")
+_Closure = Callable[[], Tensor]
 
 
-def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
+def arm_loss(
+    model: nn.Module,
+    closure: _Closure,
+    *,
+    estimator: str = "arm",
+    every: int = 1,
+    step: int | None = None,
+) -> Tensor:
     """Return the closure's mean loss, whose backward gives the drop rates an unbiased gradient.
 
-    The closure runs twice: without gradients under the antithetic masks, then as usual. The loss
-    value, weight gradients, buffers and torch's RNG state end as they would after the second run
-    alone. If the first run raises, they are as they were before the call. With gradients off, as
-    in validation, the closure runs once.
+    The closure runs as usual, and once more without gradients under other masks. The loss value,
+    weight gradients, buffers and torch's RNG state end as they would after the ordinary run alone,
+    also if the other raises. With gradients off, as in validation, the closure runs once.
 
     Every loss term that depends on a mask belongs inside the closure. Work before the first
     dropout does not: do it beforehand, and it is not repeated.
@@ -30,6 +41,13 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
             give a far less noisy gradient, but need each layer's ``batch_dim`` to be right, and
             examples that do not interact after a mask. If shapes alone cannot confirm a layer's
             ``batch_dim``, its first step runs the closure four more times to test it.
+        estimator: ``"arm"`` and ``"disarm"`` make the extra run first, under antithetic masks.
+            ``"flip"`` inverts one mask entry for each example. It is far less noisy in float32,
+            but its extra run comes last: what the closure stores outside the model's attributes
+            is then from that run, and has no gradient.
+        every: Make the extra run on only one step in this many, and weight it accordingly. The
+            gradient stays unbiased over those steps. That suits flip, and makes ARM much noisier.
+        step: With ``every``, your count of steps. The extra run is made when it is a multiple.
 
     Example:
         >>> import lbd
@@ -39,42 +57,50 @@ def arm_loss(model: nn.Module, closure: Callable[[], Tensor]) -> Tensor:
         >>> arm_loss(model, lambda: criterion(model(x), y)).backward()
         >>> model[1].keep_logit.grad.shape
         torch.Size([1])
+        >>> for step in range(8):
+        ...     closure = lambda: criterion(model(x), y)
+        ...     arm_loss(model, closure, estimator="flip", every=8, step=step).backward()
     """
     if not isinstance(model, nn.Module) or not callable(closure):
         raise TypeError(
             f"arm_loss needs a module and a function, but got {type(model).__name__} and "
             f"{type(closure).__name__}. Call it as arm_loss(model, lambda: loss_fn(model(x), y))."
         )
+    if estimator not in UNBIASED:
+        raise ValueError(
+            f'Unknown estimator {estimator!r}. Pass "arm", "disarm" or "flip". '
+            "The one-pass gradient needs no arm_loss: call backward() on an ordinary loss."
+        )
+    paired = _is_paired(every, step)
     if _passes.state.current is not None:
         raise RuntimeError("arm_loss was called inside its own closure. Keep only the outer call.")
     if not torch.is_grad_enabled():
         return check_type("arm_loss", closure()).mean()
+    if not paired:
+        return _single_step(model, closure, estimator)
 
-    modules = list(model.modules())
-    refuse_lazy("arm_loss", model, modules)
+    modules = _replay.all_modules(model)
+    _replay.refuse_lazy("arm_loss", model, modules)
+    if estimator == "flip":
+        return _flip_step(model, modules, closure, int(every))
+    return _antithetic_step(model, modules, closure, estimator, int(every))
 
-    with traceless(modules), Pass(antithetic=True).keep_turns(modules) as first:
-        result = closure()
-    first_sites = first.sites
-    # Copies, because a CUDA graph reuses the memory of its outputs.
-    antithetic_losses = _losses_of(model, first_sites, result).clone()
-    first_keys = _stack_keys(first_sites) if _any_compiled(first_sites) else None
-    check_dimensions(model, modules, closure, first_sites, antithetic_losses)
 
-    watched = modules if antithetic_losses.numel() > 1 else ()
-    with Pass(antithetic=False) as second, _batch_norm.watch(model, watched, first_sites, second):
-        result = closure()
-    sites = second.sites
-    _check_same_calls(model, first_sites, sites)
-    _check_same_keys(first_sites, first_keys, sites)
-    losses = _losses_of(model, sites, result)
-    if losses.shape != antithetic_losses.shape:
-        raise ValueError(
-            f"The closure returned shape {tuple(antithetic_losses.shape)} in its first pass and "
-            f"{tuple(losses.shape)} in its second. Make it compute the same thing each time."
+def check_every(every: object) -> None:
+    if not isinstance(every, numbers.Integral) or isinstance(every, bool) or int(every) < 1:
+        raise ValueError(f"every must be a whole number from 1 up, but got {every!r}. Try 8.")
+
+
+def _is_paired(every: int, step: int | None) -> bool:
+    check_every(every)
+    if every == 1:
+        return True
+    if not isinstance(step, numbers.Integral):
+        raise TypeError(
+            f"With every={every}, arm_loss needs to know which step this is, but got {step!r}. "
+            "Pass step= an integer that goes up by one with each optimiser step."
         )
-    tokens = [site.token for site in sites if site.token is not None]
-    return attach_gap(losses, antithetic_losses, tokens)
+    return step % every == 0
 
 
 def _losses_of(model: nn.Module, sites: Sequence[Site], result: object) -> Tensor:
@@ -89,63 +115,66 @@ def _losses_of(model: nn.Module, sites: Sequence[Site], result: object) -> Tenso
     return losses
 
 
-def _any_compiled(sites: Sequence[Site]) -> bool:
-    return any(site.rng_position is None for site in sites)
+def _recipients(sites: Sequence[Site]) -> list[Recipient]:
+    return [Recipient(s.token, s.batch_dim is None) for s in sites if s.token is not None]
 
 
-def _stack_keys(sites: Sequence[Site]) -> Tensor:
-    return torch.stack([site.call.key.to(sites[0].call.key.device) for site in sites])
+def _single_step(model: nn.Module, closure: _Closure, estimator: str) -> Tensor:
+    with Pass(estimator, paired=False) as only:
+        result = closure()
+    sites = only.sites
+    losses = _losses_of(model, sites, result)
+    compiled = _recipients(sites)
+    return attach_gap(losses, losses, compiled) if compiled else losses.mean()
 
 
-def _check_same_keys(first: Sequence[Site], keys: Tensor | None, second: Sequence[Site]) -> None:
-    """Compiled calls have no ``rng_position`` to compare, so their keys must do."""
-    if keys is not None or _any_compiled(second):
-        torch._assert_async(  # On a GPU, comparing them here would wait for it.
-            _stack_keys(second).eq(_stack_keys(first) if keys is None else keys).all(),
-            "The compiled model drew different random numbers in the closure's two passes. Set "
-            "torch._inductor.config.fallback_random = True, or run a step uncompiled to see why.",
-        )
+def _antithetic_step(
+    model: nn.Module, modules: list[nn.Module], closure: _Closure, estimator: str, every: int
+) -> Tensor:
+    with _replay.traceless(modules), Pass(estimator, extra=True).keep_turns(modules) as extra:
+        result = closure()
+    sites = extra.sites
+    other_losses = _losses_of(model, sites, result).clone()  # A CUDA graph reuses its outputs.
+    first = FirstPass(model, sites, other_losses)
+    check_dimensions(model, modules, closure, sites, other_losses)
+
+    ordinary = Pass(estimator)
+    with Watch(model, modules, ordinary, (sites, other_losses)) as watch, ordinary:
+        result = closure()
+    sites = ordinary.sites
+    first.check_calls(sites)
+    losses = _losses_of(model, sites, result)
+    first.check_losses(losses)
+    watch.report(sites, losses)
+    return attach_gap(losses, other_losses, _recipients(sites), every)
 
 
-def _check_same_calls(model: nn.Module, first: Sequence[Site], second: Sequence[Site]) -> None:
-    """Raise unless the second pass's masks are the antitheses of the first's."""
+def _flip_step(model: nn.Module, modules: list[nn.Module], closure: _Closure, every: int) -> Tensor:
+    """The ordinary pass goes first, to show which entries there are to choose from."""
+    start = _replay.State(modules).with_copies()
+    ordinary = Pass("flip").keep_turns(modules)
+    with Watch(model, modules, ordinary) as watch, ordinary:
+        result = closure()
+    sites = ordinary.sites
+    losses = _losses_of(model, sites, result).clone()  # The closure may write to it again.
+    first = FirstPass(model, sites, losses)
+    watch.report(sites, losses)
 
-    def describe(sites: Sequence[Site], i: int) -> str:
-        return f"{site_name(model, sites[i])} on {sites[i].shape}" if i < len(sites) else "missing"
-
-    for i in range(max(len(first), len(second))):
-        if (
-            i >= min(len(first), len(second))
-            or first[i].layer is not second[i].layer
-            or first[i].shape != second[i].shape
-        ):
-            raise RuntimeError(
-                f"The closure called different dropout layers in its two passes: call {i + 1} was "
-                f"{describe(first, i)}, then {describe(second, i)}. Fetch the batch and make any "
-                "random choice of layers before arm_loss, and do not branch on masked values."
-            )
-
-    for a, b in zip(first, second, strict=True):
-        if a.rng_position != b.rng_position and None not in (a.rng_position, b.rng_position):
-            raise RuntimeError(
-                "The closure's two passes drew different random numbers before "
-                f"{site_name(model, a)}. Something draws an amount that depends on the masks, as "
-                "nn.RReLU does, or only on its first call. Replace it, or move it before arm_loss."
-            )
-        if a.call.layout != b.call.layout:
-            raise RuntimeError(
-                f"The input of {site_name(model, a)} lay differently in memory in the closure's "
-                "two passes, so their masks do not pair up. Call .contiguous() on it."
-            )
-        if a.layer is None and not _same_logits(a.call.keep_logit, b.call.keep_logit):
-            raise RuntimeError(
-                "An lbd.functional call got different logits in the closure's two passes, which "
-                "biases ARM. Compute them from values that no learnable dropout has masked."
-            )
-
-
-def _same_logits(a: Tensor | float, b: Tensor | float) -> bool:
-    assert isinstance(a, Tensor)
-    assert isinstance(b, Tensor)
-    # Not exactly equal: torch may pick other kernels when gradients are off.
-    return a is b or torch.allclose(a, b.detach(), rtol=1e-2, atol=1e-3, equal_nan=True)
+    learning = [site for site in sites if site.token is not None]
+    flips = _flips.choose(learning, losses.numel(), _flips.generator_for(start.rngs.values()))
+    with _replay.keeping_attributes(modules):
+        check_dimensions(model, modules, closure, sites, losses)
+        extra = Pass("flip", extra=True, draws=[chosen.draws for chosen in flips])
+        with _replay.traceless(modules, start), extra.repeat_turns(ordinary):
+            result = closure()
+    sites = extra.sites
+    first.check_calls(sites)
+    other_losses = _losses_of(model, sites, result)
+    first.check_losses(other_losses)
+    picked = [site.flips for site in sites if site.flips is not None]
+    notes = [
+        write_flips(entries, factors * float(chosen.weight * every))
+        for (entries, factors), chosen in zip(picked, flips, strict=True)
+    ]
+    recipients = [r._replace(notes=n) for r, n in zip(_recipients(learning), notes, strict=True)]
+    return attach_gap(losses, other_losses, recipients)

@@ -71,7 +71,7 @@ def _experiment(
             if parity is not None and layer in layers and y.shape[dim] > 1:
                 y.transpose(0, dim).unflatten(0, (batch, -1))[parity::2] = 0
 
-        with traceless(modules), Pass(antithetic=True, edit=silence).keep_turns(modules):
+        with traceless(modules), Pass("arm", extra=True, edit=silence).keep_turns(modules):
             return closure().clone()
 
     batch_norms = using_batch_statistics(modules)  # They have a warning of their own.

@@ -1,15 +1,15 @@
 """The regulariser of the variational objective."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from lbd._layers import BernoulliDropout, name_in
+from lbd._replay import all_modules
 from lbd._sharding import is_sharded, shard_like, split_dims, sum_over_ranks, whole
 from lbd._variational import VariationalLayer, variational_layers
 from lbd_kernels._variational_kl import Constants, variational_kl
@@ -63,17 +63,16 @@ def kl_divergence(
         )
     if approximation not in KL_CONSTANTS:
         raise ValueError(f'Unknown approximation {approximation!r}. Pass "2016" or "2017".')
-    variational = variational_layers(model)
-    layers = [module for module in model.modules() if isinstance(module, BernoulliDropout)]
+    modules = all_modules(model)
+    variational = variational_layers(model, modules)
+    layers = [module for module in modules if isinstance(module, BernoulliDropout)]
     if not layers and not variational:
         raise ValueError(
             f"kl_divergence found no lbd layer in this {type(model).__name__}. "
             "Replace its nn.Dropout layers with lbd.LearnableDropout, or its nn.Linear layers "
             "with lbd.VariationalLinear."
         )
-    parts = [
-        _rate_term(model, layer) for layer in layers if layer.p and layer.keep_logit is not None
-    ]
+    parts = _rate_terms(model, layers)
     parts += [_variational_term(layer, KL_CONSTANTS[approximation]) for layer in variational]
     terms = [term for term, sharded in parts if sharded is None]
     terms += sum_over_ranks([part for part in parts if part[1] is not None])
@@ -109,25 +108,40 @@ def _variational_term(layer: VariationalLayer, constants: Constants) -> _Part:
     return n * variational_kl(signal, log_noise, (0.0, *constants[1:])) + unevenness, sharded
 
 
-def _rate_term(model: nn.Module, layer: BernoulliDropout) -> _Part:
-    logit: Any = layer.keep_logit
-    prior, sharded = layer.prior_logit, None
+def _joined(tensors: Sequence[Tensor], join: Callable[..., Tensor] = torch.cat) -> Tensor:
+    return (tensors[0] if len(tensors) == 1 else join(tensors)).float()
+
+
+def _rate_terms(model: nn.Module, layers: Sequence[BernoulliDropout]) -> list[_Part]:
+    """Layers that are alike go through the formula together: its cost is in its many operators."""
+    groups: dict[object, list[Any]] = {}
+    for layer in layers:
+        logit = layer.keep_logit
+        if logit is None or not layer.p:
+            continue
+        shared = layer.num_features is None
+        if shared and not layer._widest and not layer._count_features():
+            raise RuntimeError(
+                f"{name_in(model, layer)} shares one rate among its features, and has not yet seen "
+                "how many there are. Call kl_divergence after a forward pass in training mode. "
+                "If the model never calls this layer, set its p to 0, or give lbd.convert "
+                "example_inputs."
+            )
+        kind = id(layer) if is_sharded(logit) else (type(layer), logit.device, shared)
+        groups.setdefault(kind, []).append(layer)
+    return [_rate_term(group) for group in groups.values()]
+
+
+def _rate_term(layers: Sequence[Any]) -> _Part:
+    logit, prior, sharded = layers[0].keep_logit, _joined([m.prior_logit for m in layers]), None
     if is_sharded(logit):
-        sharded, logit, prior = logit, logit.to_local(), shard_like(prior, logit)
-    logit, prior = logit.float(), prior.float()
-    # The Bregman divergence of softplus. It takes no log of a probability, so it stays finite.
-    kl = (torch.sigmoid(logit) * (logit - prior) + F.softplus(prior) - F.softplus(logit)).sum()
-    if layer.num_features is not None:
-        return kl, sharded
-    if not layer._widest and not layer._count_features():
-        raise RuntimeError(
-            f"{name_in(model, layer)} shares one rate among its features, and has not yet seen "
-            "how many there are. Call kl_divergence after a forward pass in training mode. "
-            "If the model never calls this layer, set its p to 0, or give lbd.convert "
-            "example_inputs."
-        )
-    count = layer.feature_count.float()  # A copy: a wider input may yet change it.
-    return kl * count, sharded
+        sharded, logit, prior = logit, logit.to_local().float(), shard_like(prior, logit)
+    else:
+        logit = _joined([layer.keep_logit for layer in layers])
+    kl = layers[0]._divergence(logit, prior)
+    if layers[0].num_features is None:  # The counts are copied: a wider input may yet change one.
+        kl = kl * _joined([layer.feature_count for layer in layers], torch.stack)
+    return kl.sum(), sharded
 
 
 def _squared_norms(consumer: nn.Module | Tensor) -> Tensor:

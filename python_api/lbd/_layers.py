@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lbd import _passes
+from lbd import _neighbours, _passes
 from lbd_kernels._call import check_input
+from lbd_kernels._options import Fused
 
 # A rate has collapsed when it is under this, and under a tenth of the rate last set.
 _COLLAPSED = 0.01
@@ -64,6 +66,8 @@ class BernoulliDropout(nn.Module):
     _channel_masks: ClassVar[bool]
     _batch_dim: int | None = 0
     _origin: str | None = None  # How convert put it here: "module", "call" or "inserted".
+    _activation: str | None = None
+    _takes_operands = False  # It has been called with a bias or a residual.
 
     def __init__(
         self,
@@ -73,6 +77,7 @@ class BernoulliDropout(nn.Module):
         batch_dim: int | None = 0,
         learn: bool = True,
         prior: float | None = None,
+        activation: str | None = None,
         inplace: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
@@ -87,6 +92,8 @@ class BernoulliDropout(nn.Module):
             )
         self.num_features = None if num_features is None else int(num_features)
         self.batch_dim = batch_dim
+        _neighbours.check_activation(activation)
+        self._activation = activation
         self.inplace = inplace
         self._collapse_reported = False
         self._widest = 0  # Mirrors feature_count, which would cost a GPU a wait to read.
@@ -159,14 +166,56 @@ class BernoulliDropout(nn.Module):
         self._batch_dim = dim
 
     @property
+    def activation(self) -> str | None:
+        """What the layer applies before its mask, also in ``eval()``: "relu", "gelu" or None."""
+        return self._activation
+
+    @property
     def drop_prob(self) -> Tensor:
         """The current drop rates, shape ``(1,)`` or ``(num_features,)``, without a gradient."""
         if self.keep_logit is None:
             return torch.full((self.num_features or 1,), self._p, dtype=torch.float32)
         return torch.sigmoid(-self.keep_logit.detach()) * (self._p > 0)
 
-    def _mask(self, x: Tensor, sizes: torch.Size, dim: int) -> Tensor:
-        """Mask ``x``, of shape ``sizes``. Its features lie along ``dim``, which is negative."""
+    @staticmethod
+    def _divergence(logit: Tensor, prior: Tensor) -> Tensor:
+        """Return each feature's KL divergence from its prior."""
+        # The Bregman divergence of softplus. It takes no log of a probability, so it stays finite.
+        return torch.sigmoid(logit) * (logit - prior) + F.softplus(prior) - F.softplus(logit)
+
+    def _feature_dim(self, x: Tensor) -> int:
+        """Return the dimension that holds the features, counted from the end."""
+        raise NotImplementedError
+
+    def _fuse(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Fused:
+        check_input(x)
+        dim = -1 if bias is None else self._feature_dim(x)
+        return _neighbours.gather(x, self._activation, bias, dim, residual)
+
+    def forward(
+        self, input: Tensor, *, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """Return ``activation(input + bias) * mask + residual``, from one kernel.
+
+        Args:
+            input: A floating-point tensor.
+            bias: One value for each feature.
+            residual: Shaped as ``input``. The result has the wider of their dtypes.
+        """
+        fused = None
+        if bias is not None or residual is not None:
+            fused = self._fuse(input, bias, residual)
+            if not self._takes_operands:
+                self._takes_operands = True
+        elif self._activation is not None:
+            fused = self._fuse(input, None, None)
+        if not self.training or self._p == 0:
+            return input if fused is None else _neighbours.without_noise(input, fused)
+        check_input(input)
+        return self._drop(input, fused)
+
+    def _drop(self, x: Tensor, fused: Fused | None) -> Tensor:
+        sizes, dim = x.shape, self._feature_dim(x)
         width = sizes[dim] if sizes else 1
         if self.num_features is not None and width != self.num_features:
             raise ValueError(
@@ -178,15 +227,22 @@ class BernoulliDropout(nn.Module):
         keep_logit = self._parameters["keep_logit"] if stored else self.keep_logit
         if keep_logit is None:
             if self._p == 1:
-                return x * 0
-            return _passes.dropout(self, x, _keep_logit(self._p), (), self._channel_masks)
+                return x * 0 if fused is None else _neighbours.without_noise(x, fused, 0)
+            return self._mask(x, _keep_logit(self._p), (), fused)
         shape = (width,) + (1,) * (-1 - dim) if self.num_features and sizes else ()
         if keep_logit.dtype in NARROW:
             warn_narrowed("keep_logit", keep_logit)
-        y = _passes.dropout(self, x, keep_logit, shape, self._channel_masks, self._batch_dim)
-        if not _passes.is_antithetic() and width > self._widest:
+        y = self._mask(x, keep_logit, shape, fused)
+        if not _passes.is_extra() and width > self._widest:
             self._cover(width)
         return y
+
+    def _mask(
+        self, x: Tensor, keep_logit: Tensor | float, shape: tuple[int, ...], fused: Fused | None
+    ) -> Tensor:
+        """Mask ``x``, with the logits read as if they had ``shape``."""
+        channels = self._channel_masks
+        return _passes.dropout(self, x, keep_logit, shape, channels, self._batch_dim, fused)
 
     def train(self, mode: bool = True) -> Any:
         was_training = self.training
@@ -238,6 +294,8 @@ class BernoulliDropout(nn.Module):
             parts.append(f"num_features={self.num_features}")
         if self._batch_dim != 0:
             parts.append(f"batch_dim={self._batch_dim}")
+        if self._activation is not None:
+            parts.append(f"activation={self._activation!r}")
         if self.keep_logit is None:
             parts.append("learn=False")
         elif self._prior != self._p:
@@ -248,7 +306,7 @@ class BernoulliDropout(nn.Module):
 class LearnableDropout(BernoulliDropout, nn.Dropout):
     """Dropout with binary masks and a rate that trains. The identity in ``eval()``.
 
-    Inside :func:`arm_loss` the rate gets the unbiased ARM gradient. Under a plain ``backward()``
+    Inside :func:`arm_loss` the rate gets an unbiased gradient. Under a plain ``backward()``
     it gets the one-pass gradient, which is cheaper, far less noisy, and somewhat biased.
 
     Args:
@@ -262,6 +320,8 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
             parameter, and backward needs only an 8-byte key.
         prior: The drop rate that :func:`kl_divergence` pulls towards. It defaults to ``p``;
             0.5 gives the paper's entropy term.
+        activation: ``"relu"`` or ``"gelu"``, to apply before the mask in the same kernel, and on
+            its own in ``eval()``. A call can add a ``bias`` before it, and a ``residual`` last.
         inplace: Accepted as ``nn.Dropout`` accepts it, but the input is never overwritten.
         device: Where to create the parameter.
 
@@ -289,6 +349,7 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
         batch_dim: int | None = 0,
         learn: bool = True,
         prior: float | None = None,
+        activation: str | None = None,
         inplace: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
@@ -298,23 +359,20 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
             batch_dim=batch_dim,
             learn=learn,
             prior=prior,
+            activation=activation,
             inplace=inplace,
             device=device,
         )
         self.dim = dim
 
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.training or self._p == 0:
-            return input
-        check_input(input)
-        sizes = input.shape
-        rank = len(sizes) or 1
+    def _feature_dim(self, x: Tensor) -> int:
+        rank = x.dim() or 1
         if not -rank <= self.dim < rank:
             raise ValueError(
-                f"LearnableDropout has dim={self.dim}, but its input has shape "
-                f"{tuple(input.shape)}. Pass the dimension that holds the features as dim."
+                f"{type(self).__name__} has dim={self.dim}, but its input has shape "
+                f"{tuple(x.shape)}. Pass the dimension that holds the features as dim."
             )
-        return self._mask(input, sizes, self.dim % rank - rank)
+        return self.dim % rank - rank
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", dim={self.dim}" if self.dim != -1 else "")
@@ -324,19 +382,22 @@ class _ChannelDropout(BernoulliDropout):
     _channel_masks = True
     _ranks: ClassVar[dict[int, str]]  # The accepted inputs. Those without N get a batch of one.
 
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.training or self._p == 0:
-            return input
-        check_input(input)
-        form = self._ranks.get(input.dim())
+    def _feature_dim(self, x: Tensor) -> int:
+        form = self._ranks.get(x.dim())
         if form is None:
             raise ValueError(
                 f"{type(self).__name__} needs an input shaped {' or '.join(self._ranks.values())}, "
-                f"but got {tuple(input.shape)}. Reshape it, or use the layer for its rank."
+                f"but got {tuple(x.shape)}. Reshape it, or use the layer for its rank."
             )
-        x = input if "N" in form else input.unsqueeze(0)
-        y = self._mask(x, x.shape, 1 - x.dim())
-        return y if x is input else y.squeeze(0)
+        return ("N" in form) - x.dim()
+
+    def _drop(self, x: Tensor, fused: Fused | None) -> Tensor:
+        if self._feature_dim(x) > -x.dim():
+            return super()._drop(x, fused)
+        if fused is not None:
+            residual = None if fused.residual is None else fused.residual.unsqueeze(0)
+            fused = Fused(fused.activation, fused.bias, 1, residual)
+        return super()._drop(x.unsqueeze(0), fused).squeeze(0)
 
 
 class LearnableDropout1d(_ChannelDropout, nn.Dropout1d):

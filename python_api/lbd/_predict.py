@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from lbd._conversion.tree import Tree
-from lbd._layers import name_in
+from lbd._layers import BernoulliDropout, name_in
 from lbd._modes import eagerly, modes, no_fast_path
+from lbd._neighbours import without_noise
 from lbd._prediction import Accumulator, Prediction
 from lbd._replay import rng_states
 from lbd._variational import VariationalLayer
@@ -69,10 +70,13 @@ def _shared_noise(model: nn.Module, layers: Sequence[nn.Module]) -> Iterator[dic
     def one_mask(layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
         dim = batch_dims[layer]
         sizes[layer] = output.shape[dim]
+        ones = torch.ones_like(output.narrow(dim, 0, min(sizes[layer], 1)))
+        if isinstance(layer, BernoulliDropout) and (layer.activation or layer._takes_operands):
+            x = args[0] if args else kwargs["input"]
+            fused = layer._fuse(x, kwargs.get("bias"), kwargs.get("residual"))
+            return without_noise(x, fused, layer._drop(ones, None))
         with modes({layer: True}):
-            return output * layer.forward(
-                torch.ones_like(output.narrow(dim, 0, min(sizes[layer], 1)))
-            )
+            return output * layer.forward(ones)
 
     with ExitStack() as stack:
         for layer in layers:

@@ -14,6 +14,18 @@ from lbd._layers import BernoulliDropout, name_in
 _CPU = torch.device("cpu")
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """Return ``model.modules()`` in another order, several times sooner: it builds no names."""
+    modules, seen = [model], {id(model), id(None)}
+    for module in modules:
+        children: Any = module._modules
+        for child in children.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
 def _accelerators(modules: Sequence[nn.Module]) -> set[torch.device]:
     """Return the devices, besides the CPU, whose generators the model may draw from."""
     if torch.accelerator.current_accelerator() is None:
@@ -39,46 +51,80 @@ def refuse_lazy(caller: str, model: nn.Module, modules: Iterable[nn.Module]) -> 
             )
 
 
-def _lend_copies(owners: Sequence[nn.Module]) -> None:
-    copies: dict[int, Tensor] = {}  # A buffer that modules share stays shared.
-    for module in owners:
-        for name, buffer in module._buffers.items():
-            if buffer is not None:
-                if id(buffer) not in copies:
-                    copies[id(buffer)] = buffer.clone()
-                module._buffers[name] = copies[id(buffer)]
+# A module's table of attributes or buffers, and what to put in it.
+_Contents = list[tuple[Any, dict[Any, Any]]]
 
 
-def _restore(mapping: Any, saved: dict[Any, Any]) -> None:
-    if isinstance(mapping, dict):  # A scripted module's buffers are not, and have fixed names.
-        mapping.clear()
-    for name, value in saved.items():
-        mapping[name] = value
+def _fill(tables: _Contents) -> None:
+    for table, contents in tables:
+        if isinstance(table, dict):
+            table.clear()
+            table.update(contents)
+        else:  # A scripted module's buffers, which have fixed names.
+            for name, value in contents.items():
+                table[name] = value
+
+
+def _copy_buffers(tables: _Contents) -> _Contents:
+    # By identity, so that a buffer that modules share stays shared.
+    buffers = {id(b): b for _, contents in tables for b in contents.values() if b is not None}
+    with torch.no_grad():
+        copies: dict[int, Any] = {key: buffer.clone() for key, buffer in buffers.items()}
+    return [(t, {name: copies.get(id(b)) for name, b in own.items()}) for t, own in tables]
+
+
+class State:
+    """What a forward pass may change, and the next one depend on. It refers to the buffers."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        # Our own layers change no buffer in an extra pass.
+        owners = [m for m in modules if m._buffers and not isinstance(m, BernoulliDropout)]
+        self.buffers: _Contents = [(m._buffers, dict(m._buffers.items())) for m in owners]
+        # Attributes go back with the buffers: a cache that grows keeps its length in one.
+        self.attributes: _Contents = [(m.__dict__, m.__dict__.copy()) for m in owners]
+        # What is computed without gradients must not be served from a cache to a pass with them.
+        self.attributes.append((parametrize._cache, parametrize._cache.copy()))
+        self.rngs = rng_states(modules)
+
+    def with_copies(self) -> "State":
+        self.buffers = _copy_buffers(self.buffers)
+        return self
+
+    def restore(self) -> None:
+        _fill(self.attributes)
+        _fill(self.buffers)
+        for device, rng in self.rngs.items():
+            if device == _CPU:
+                torch.set_rng_state(rng)
+            else:
+                torch.get_device_module(device).set_rng_state(rng, device)
 
 
 @contextmanager
-def traceless(modules: Sequence[nn.Module]) -> Iterator[None]:
+def traceless(modules: Sequence[nn.Module], start: State | None = None) -> Iterator[None]:
     """Turn gradients off, and afterwards put back buffers and torch's RNG state, come what may.
 
-    The block works on copies of the buffers. Restoring them in place instead would break the
-    backward of earlier work that saved one.
+    The block works on copies of the buffers: of the present ones, or those in ``start``. Restoring
+    them in place instead would break the backward of earlier work that saved one.
     """
-    # Our own layers change no buffer in an antithetic pass.
-    owners = [m for m in modules if m._buffers and not isinstance(m, BernoulliDropout)]
-    # Attributes go back with the buffers: a cache that grows keeps its length in one.
-    mappings: list[Any] = [d for m in owners for d in (m.__dict__, m._buffers)]
-    # What is computed without gradients must not be served from a cache to the pass with them.
-    mappings.append(parametrize._cache)
-    saved = [(mapping, dict(mapping.items())) for mapping in mappings]
-    rngs = rng_states(modules)
+    now = State(modules)
     try:
+        if start is None:
+            _fill(_copy_buffers(now.buffers))
+        else:
+            start.restore()
         with torch.no_grad():
-            _lend_copies(owners)
             yield
     finally:
-        for mapping, contents in saved:
-            _restore(mapping, contents)
+        now.restore()
         torch.clear_autocast_cache()
-        torch.set_rng_state(rngs.pop(_CPU))
-        for device, rng in rngs.items():
-            torch.get_device_module(device).set_rng_state(rng, device)
+
+
+@contextmanager
+def keeping_attributes(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Put back what the modules have stored, such as an auxiliary loss that has a gradient."""
+    saved: _Contents = [(module.__dict__, module.__dict__.copy()) for module in modules]
+    try:
+        yield
+    finally:
+        _fill(saved)

@@ -1,7 +1,7 @@
 """The variational dropout layers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, ClassVar
 
@@ -289,10 +289,15 @@ class VariationalConv2d(_VariationalConv, nn.Conv2d):
     """
 
 
-def variational_layers(model: nn.Module) -> list[VariationalLayer]:
-    """Return the model's variational layers. Of those that share both parameters, the first."""
+def variational_layers(
+    model: nn.Module, modules: Sequence[nn.Module] = ()
+) -> list[VariationalLayer]:
+    """Return the model's variational layers. Of those that share both parameters, the first.
+
+    A caller that has listed the model's modules can pass them, to save a second walk.
+    """
     found: dict[tuple[int, ...], VariationalLayer] = {}
-    for module in model.modules():
+    for module in modules or model.modules():
         if isinstance(module, VariationalLayer):
             # Reading a parametrised weight would run its code. It is that layer's alone.
             stored = module._parameters

@@ -2,17 +2,18 @@
 
 ``keep_logit`` is ``log((1 - p) / p)`` for a drop rate ``p``. It may be any floating-point tensor
 that broadcasts to the input: one value, one per feature, or the output of a network with one per
-example. For ARM it must not depend on an earlier learnable mask.
+example. For an unbiased gradient it must not depend on an earlier learnable mask.
 """
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from lbd import _passes
+from lbd import _neighbours, _passes
 from lbd._losses import check_type, misfit
 from lbd._uncompiled import uncompiled
-from lbd_kernels import _autograd, _call
+from lbd_kernels import _autograd, _call, _tokens
+from lbd_kernels._options import Fused
 
 __all__ = ["dropout", "dropout_pair", "pair_loss"]
 
@@ -42,29 +43,56 @@ def _logit_shape(x: Tensor, keep_logit: Tensor, channels: bool) -> tuple[int, ..
     return shape + (1,) * (x.dim() - len(masks))
 
 
+def _gather(
+    x: Tensor, channels: bool, bias: Tensor | None, activation: str | None, residual: Tensor | None
+) -> Fused:
+    _call.check_input(x)
+    _neighbours.check_activation(activation)
+    dim = min(1 - x.dim(), -1) if channels else -1
+    if isinstance(bias, Tensor) and bias.dim() > 1 and bias.numel() == bias.shape[0]:
+        dim = dim if channels else -bias.dim()
+        bias = bias.flatten() if bias.dim() == -dim else bias
+    return _neighbours.gather(x, activation, bias, dim, residual)
+
+
 def dropout(
-    input: Tensor, keep_logit: Tensor, *, channels: bool = False, training: bool = True
+    input: Tensor,
+    keep_logit: Tensor,
+    *,
+    channels: bool = False,
+    training: bool = True,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """Return ``input * z / k``, with ``k = sigmoid(keep_logit)`` and ``z`` drawn from Bernoulli(k).
 
-    As with the layers, the logits get the ARM gradient inside :func:`lbd.arm_loss`, and the
+    With the last three arguments, one kernel gives ``activation(input + bias) * z / k + residual``.
+    As with the layers, the logits get an unbiased gradient inside :func:`lbd.arm_loss`, and the
     one-pass gradient outside it.
 
     Args:
         input: A floating-point tensor.
         keep_logit: Logits that broadcast to ``input``, or with ``channels`` to ``(N, C)``.
         channels: Drop whole channels of an ``(N, C, ...)`` input.
-        training: If False, return ``input``.
+        training: If False, leave out the mask.
+        bias: A value for each index of the last dimension, or with ``channels`` for each channel.
+            Trailing ones, as in ``(C, 1, 1)``, line it up with an earlier dimension.
+        activation: ``"relu"`` or ``"gelu"``.
+        residual: Shaped as ``input``. The result has the wider of their dtypes.
 
     Example:
         >>> import torch
         >>> sorted(set(dropout(torch.ones(1000), torch.zeros(1)).tolist()))
         [0.0, 2.0]
     """
+    fused = None
+    if bias is not None or activation is not None or residual is not None:
+        fused = _gather(input, channels, bias, activation, residual)
     if not training:
-        return input
+        return input if fused is None else _neighbours.without_noise(input, fused)
     shape = _logit_shape(input, keep_logit, channels)
-    return _passes.dropout(None, input, keep_logit.resolve_neg(), shape, channels)
+    return _passes.dropout(None, input, keep_logit.resolve_neg(), shape, channels, 0, fused)
 
 
 @uncompiled
@@ -74,6 +102,7 @@ def dropout_pair(
     *,
     antithetic_input: Tensor | None = None,
     channels: bool = False,
+    estimator: str = "arm",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the input under a mask and under its antithesis, and a token for :func:`pair_loss`.
 
@@ -87,6 +116,7 @@ def dropout_pair(
         antithetic_input: From the second dropout on, the branches have different inputs. Pass
             the antithetic branch's here.
         channels: As for :func:`dropout`.
+        estimator: ``"arm"`` or ``"disarm"``.
 
     Example:
         >>> import torch
@@ -97,6 +127,11 @@ def dropout_pair(
         >>> pair_loss(h.square().sum(1), antithetic_h.square().sum(1), [token]).backward()
     """
     shape = _logit_shape(input, keep_logit, channels)
+    if estimator not in ("arm", "disarm"):
+        raise ValueError(
+            f'dropout_pair takes the estimator "arm" or "disarm", but got {estimator!r}. '
+            "For flip, use lbd.arm_loss."
+        )
     if _passes.state.current is not None:
         raise RuntimeError(
             "dropout_pair was called inside arm_loss, which runs both branches itself. "
@@ -110,7 +145,7 @@ def dropout_pair(
                 f"antithetic_input must have the input's shape, dtype and device, {a}, but has "
                 f"{b}. Pass the same layer's input from the antithetic branch."
             )
-    call = _call.prepare(input, keep_logit.resolve_neg(), shape, channels)
+    call = _call.prepare(input, keep_logit.resolve_neg(), shape, channels, estimator)
     if antithetic_input is None:
         return _autograd.dropout_pair(input, call)
     output, token = _autograd.dropout_with_token(input, call)
@@ -119,7 +154,7 @@ def dropout_pair(
 
 @uncompiled
 def pair_loss(losses: Tensor, antithetic_losses: Tensor, tokens: Sequence[Tensor]) -> Tensor:
-    """Return ``losses.mean()``, whose backward gives the tokens' logits the ARM gradient.
+    """Return ``losses.mean()``, whose backward gives the tokens' logits an unbiased gradient.
 
     Args:
         losses: The ordinary branch's loss per example, shape ``(batch,)``, or a scalar.
@@ -147,4 +182,4 @@ def pair_loss(losses: Tensor, antithetic_losses: Tensor, tokens: Sequence[Tensor
             f"pair_loss got losses of shape {tuple(losses.shape)} from one branch and "
             f"{tuple(antithetic_losses.shape)} from the other. Reduce both in the same way."
         )
-    return _autograd.attach_gap(losses, antithetic_losses, tokens)
+    return _tokens.attach_gap(losses, antithetic_losses, [*map(_tokens.Recipient, tokens)])

@@ -12,6 +12,7 @@ from lbd._variational import TransposedVariationalLinear, VariationalLayer
 
 
 def _check_revertible(model: nn.Module, layer: nn.Module) -> None:
+    swap.refuse_operands(model, layer)
     known = type(layer) in (*swap.STOCK, TransposedVariationalLinear)
     hooked = isinstance(layer, VariationalLayer) and "weight" not in layer._parameters
     if not known or hooked or "forward" in vars(layer):
@@ -42,8 +43,9 @@ def revert(model: nn.Module) -> ConversionReport:
     """Turn every lbd layer back into a stock one, in place, and return a printable report.
 
     The model keeps its ``eval()`` outputs, and no longer needs lbd. A dropout layer takes its mean
-    learned rate. Inserted dropout is removed, and ``F.dropout`` calls go back to the model's own
-    rates. Pruned weights become zeros. If anything fails, the model is left as it was.
+    learned rate, and one with an activation becomes a sequence of the two. Inserted dropout is
+    removed, and ``F.dropout`` calls go back to the model's own rates. Pruned weights become zeros.
+    If anything fails, the model is left as it was.
 
     Example:
         >>> import lbd
@@ -65,7 +67,8 @@ def revert(model: nn.Module) -> ConversionReport:
                 done[name] = "F.dropout" if origin == "call" else "removed"
             else:
                 swap.to_stock(layer)
-                done[name] = f"{type(layer).__name__}({layer.extra_repr()})"
+                parts = layer if isinstance(layer, nn.Sequential) else [layer]
+                done[name] = ", ".join(f"{type(m).__name__}({m.extra_repr()})" for m in parts)
     with torch.no_grad():
         for weight, mask in masks.items():
             weight.masked_fill_(mask, 0)

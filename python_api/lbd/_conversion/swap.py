@@ -18,6 +18,7 @@ from lbd._layers import (
     LearnableDropout1d,
     LearnableDropout2d,
     LearnableDropout3d,
+    name_in,
 )
 from lbd._variational import (
     TransposedVariationalLinear,
@@ -158,12 +159,30 @@ def mean_rate(layer: BernoulliDropout) -> float:
     return float(f"{float(layer.drop_prob.mean()):.6g}")  # So that 0.1 comes back as 0.1.
 
 
+def refuse_operands(model: nn.Module, layer: nn.Module) -> None:
+    if isinstance(layer, BernoulliDropout) and layer._takes_operands:
+        raise TypeError(
+            f"{name_in(model, layer)} is called with a bias or a residual, which no stock dropout "
+            "takes. Load the state_dict into a model that adds them outside the layer."
+        )
+
+
+def stock_dropout(layer: BernoulliDropout) -> nn.Module:
+    """Return a new module that has the layer's outputs in ``eval()``, and its mean rate."""
+    dropout = next(kind for kind in DROPOUTS if isinstance(layer, kind))(mean_rate(layer))
+    if layer.activation is None:
+        return dropout
+    return nn.Sequential(nn.ReLU() if layer.activation == "relu" else nn.GELU(), dropout)
+
+
 def to_stock(layer: Any) -> None:
     """Leaves a variational layer's pruned weights as they are."""
     if isinstance(layer, BernoulliDropout):
-        stock = STOCK[type(layer)]
-        added = vars(type(layer)(device="meta")).keys() - vars(stock()).keys()
-        vars(layer)["p"] = mean_rate(layer)
+        twin = stock_dropout(layer).train(layer.training)
+        stock, own = type(twin), vars(twin)
+        added = vars(type(layer)(device="meta")).keys() - own.keys()
+        vars(layer).update({name: own[name] for name in own.keys() - vars(layer).keys()})
+        layer._modules.update(twin._modules)
         for table, names in (
             (layer._parameters, ["keep_logit"]),
             (layer._buffers, ["prior_logit", "feature_count"]),

@@ -44,6 +44,7 @@ def _thresholded(layer: VariationalLayer, threshold: float | None) -> nn.Module:
 
 
 def _check_replaceable(model: nn.Module, layer: nn.Module) -> None:
+    swap.refuse_operands(model, layer)
     if "forward" in vars(layer) or not type(layer).forward.__module__.startswith("lbd."):
         raise TypeError(
             f"{name_in(model, layer)} has a forward of its own, which no stock layer can stand in "
@@ -85,8 +86,7 @@ def stock_copy(model: nn.Module, threshold: float | None = None) -> nn.Module:
             with torch.enable_grad():  # So that a parametrised weight shows requires_grad.
                 stock = _thresholded(frozen, threshold)
         else:
-            kind = next(kind for kind in swap.DROPOUTS if isinstance(layer, kind))
-            stock = kind(swap.mean_rate(layer))
+            stock = swap.stock_dropout(layer)
         for name in _HOOKS:
             hooks = getattr(layer, name).items()
             getattr(stock, name).update((k, v) for k, v in hooks if v not in swap.HOOKS)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import lbd
+from lbd._arm import UNBIASED, check_every
 from lbd._layers import BernoulliDropout, check_number
 from lbd._variational import VariationalLayer
 from lbd.integrations import _example_losses
@@ -43,7 +44,8 @@ class Trainer(transformers.Trainer):
 
     Args:
         rate_lr: The rates' learning rate, which follows the same schedule as the weights'.
-        estimator: ``"arm"``, or ``"one-pass"``, which is cheaper and less noisy but biased.
+        estimator: One of :func:`lbd.arm_loss`'s, or ``"one-pass"``, which is biased.
+        every: Make the estimator's extra pass on only one optimiser step in this many.
         per_example: Credit each mask with its own example's loss. Pass False if examples interact.
         kl_weight: The KL term's factor in the loss. The default is one over the number of training
             examples; for a mean over tokens, one over their number is the variational objective.
@@ -54,17 +56,23 @@ class Trainer(transformers.Trainer):
         *args: Any,
         rate_lr: float = 0.01,
         estimator: str = "arm",
+        every: int = 1,
         per_example: bool = True,
         kl_weight: float | None = None,
         **kwargs: Any,
     ) -> None:
-        if estimator not in ("arm", "one-pass"):
-            raise ValueError(f'Unknown estimator {estimator!r}. Pass "arm" or "one-pass".')
+        if estimator not in (*UNBIASED, "one-pass"):
+            raise ValueError(
+                f'Unknown estimator {estimator!r}. Pass "arm", "disarm", "flip" or "one-pass".'
+            )
+        check_every(every)
+        if every > 1 and estimator == "one-pass":
+            raise ValueError('"one-pass" has no extra pass. Leave out every, or pass "flip".')
         for name, value in (("rate_lr", rate_lr), ("kl_weight", kl_weight or 0)):
             if not check_number(name, value) >= 0:
                 raise ValueError(f"{name} must not be negative, but got {value}. Leave it out.")
         super().__init__(*args, **kwargs)
-        self.rate_lr, self.estimator = rate_lr, estimator
+        self.rate_lr, self.estimator, self.every = rate_lr, estimator, every
         self.per_example, self.kl_weight = per_example, kl_weight
         self._kl_share = 0.0
         if not any(
@@ -96,33 +104,36 @@ class Trainer(transformers.Trainer):
 
     def _arm_loss(self, model: nn.Module, inputs: dict[str, Any], **kwargs: Any) -> tuple[Any, Any]:
         compute, passes = super().compute_loss, list[tuple[Tensor, Any, Tensor]]()
+        step = self.state.global_step
+        per_example = self.per_example and step % self.every == 0
 
         def closure() -> Tensor:
             loss, outputs = compute(model, dict(inputs), return_outputs=True, **kwargs)
             shares = loss.detach()
-            if self.per_example:
+            if per_example:
                 with torch.no_grad():
                     shares = self.example_losses(outputs, inputs).float()
             passes.append((loss, outputs if torch.is_grad_enabled() else None, shares))
-            if not self.per_example:
+            if not per_example:
                 return loss
             # The shares give the gaps, and the model's own loss gives the gradient.
             return len(shares) * factor() * shares + (loss - loss.detach())
 
         def factor() -> Tensor:
             loss, _, shares = passes[0]
-            return (loss / shares.sum()).nan_to_num(0, 0, 0)
+            return (loss.detach() / shares.sum()).nan_to_num(0, 0, 0)
 
-        result = lbd.arm_loss(model, closure)
-        (_, _, first), (loss, outputs, second) = passes[0], passes[-1]
-        if self.per_example:
-            error = (factor() * second.sum() - loss).abs()
+        result = lbd.arm_loss(model, closure, estimator=self.estimator, every=self.every, step=step)
+        if per_example:
+            (_, _, first), (last, _, second) = passes[0], passes[-1]
+            error = (factor() * second.sum() - last).abs()
             gaps = (factor() * (first - second)).abs().sum()
-            if error > gaps / 50 + 16 * torch.finfo(loss.dtype).eps * loss.abs():
+            if error > gaps / 50 + 16 * torch.finfo(last.dtype).eps * last.abs():
                 raise ValueError(
                     "The model's loss is not in proportion to the sum of the examples' losses, so "
                     f"the rates would get a wrong gradient. {_example_losses.CURE}"
                 )
+        loss, outputs, _ = next(run for run in passes if run[1] is not None)
         return result + (loss - result).detach(), outputs
 
     def compute_loss(
@@ -134,7 +145,7 @@ class Trainer(transformers.Trainer):
         if not (model.training and torch.is_grad_enabled()):
             return super().compute_loss(model, inputs, return_outputs, **kwargs)
         layers = learnable_layers(self.model).values()
-        if self.estimator == "arm" and any(
+        if self.estimator in UNBIASED and any(
             m.p and m.get_parameter("keep_logit").requires_grad for m in layers
         ):
             loss, outputs = self._arm_loss(model, inputs, **kwargs)

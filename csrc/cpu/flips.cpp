@@ -1,0 +1,67 @@
+#include "flips.h"
+
+#include "../common/activations.h"
+#include "../common/bernoulli.h"
+#include "../common/half.h"
+#include "../common/philox.h"
+
+namespace lbd::cpu {
+namespace {
+
+float read(const void* data, Dtype dtype, int64_t p) {
+  if (dtype == Dtype::kFloat32) return static_cast<const float*>(data)[p];
+  const uint16_t half = static_cast<const uint16_t*>(data)[p];
+  return dtype == Dtype::kFloat16 ? from_float16(half) : from_bfloat16(half);
+}
+
+void write(void* data, Dtype dtype, int64_t p, float value) {
+  if (dtype == Dtype::kFloat32) {
+    static_cast<float*>(data)[p] = value;
+  } else {
+    static_cast<uint16_t*>(data)[p] =
+        dtype == Dtype::kFloat16 ? to_float16(value) : to_bfloat16(value);
+  }
+}
+
+struct Element {
+  template <class Job>
+  Element(const Job& job, int64_t p) : feature(p / job.layout.inner % job.layout.features) {
+    const PhiloxWords c = philox(uint64_t(p) / kDrawsPerCounter, job.noise.key);
+    const uint32_t words[] = {c.w0, c.w1, c.w2, c.w3};
+    u = uniform(float(uint16_t(words[p % kDrawsPerCounter / 2] >> (p % 2 * 16))));
+    keep = job.noise.keep[feature];
+    const Fused& fused = job.fused;
+    const float bias = fused.bias ? fused.bias[p / fused.bias_stride % fused.biases] : 0.0f;
+    input = activate(fused.activation, read(job.x, job.dtype, p) + bias).value;
+  }
+
+  int64_t feature;
+  float u, keep, input;
+};
+
+}  // namespace
+
+void flip_elements(const Forward& job) {
+  for (int64_t example = 0; example < job.layout.examples; ++example) {
+    const int64_t p = job.flips[example];
+    if (p < 0 || p >= job.layout.numel) continue;
+    const Element element(job, p);
+    float value = element.input * flipped_mask(element.u, element.keep);
+    if (job.fused.residual) value += read(job.fused.residual, job.output_dtype, p);
+    write(job.y, job.output_dtype, p, value);
+  }
+}
+
+void add_flip_corrections(const Backward& job, float* grad_logit) {
+  const Evidence& evidence = job.evidence;
+  for (int64_t example = 0; example < job.layout.examples; ++example) {
+    const int64_t p = evidence.flips[example];
+    if (p < 0 || p >= job.layout.numel) continue;
+    const Element element(job, p);
+    const float g = read(job.grad_y, job.output_dtype, p) * element.input;
+    grad_logit[element.feature] += flip_correction(element.u, element.keep, g,
+                                                   evidence.gap[example], evidence.weight[example]);
+  }
+}
+
+}  // namespace lbd::cpu
