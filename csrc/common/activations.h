@@ -1,7 +1,7 @@
 // The activations that can be fused before a mask. Loops over them vectorise.
 #pragma once
 
-#include <cmath>
+#include <cstdint>
 
 #include "elementary.h"
 #include "options.h"
@@ -16,13 +16,21 @@ struct Activated {
 // x Phi(x). The normal tail is formula 26.2.17 of Abramowitz and Stegun, good to 7.5e-8.
 // It is a multiple of the density, so the slope needs no second exponential.
 LBD_INLINE Activated gelu(float x) {
-  const float t = 1.0f / (1.0f + 0.2316419f * fabsf(x));
-  const float density = 0.398942280f * exp_minus(0.5f * x * x);
-  const float tail = density * t *
-                     polynomial(t, 0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f,
-                                1.330274429f);
-  const float cdf = x < 0.0f ? tail : 1.0f - tail;
-  return {x * cdf, cdf + x * density};
+  // |x|, held at 8, where the tail is 6e-16. On floats, GCC would make that a branch and a blend.
+  const int32_t bits = bit_cast<int32_t>(x) & 0x7FFFFFFF;
+  const float a = bit_cast<float>(bits < 0x41000000 ? bits : 0x41000000);
+  const float power = a * a * -0.721347520f;  // Of 2.
+  const float shifted = power + 0x1.8p23f;    // Its low bits hold the nearest integer.
+  const float f = power - (shifted - 0x1.8p23f);
+  const float mantissa = polynomial(f, 0.398942309f, 0.276525632f, 0.0958343921f, 0.0221441431f,
+                                    0.00385998317f, 0.000529652476f);
+  const float density =
+      bit_cast<float>(bit_cast<uint32_t>(mantissa) + (bit_cast<uint32_t>(shifted) << 23));
+  const float t = 1.0f / (1.0f + 0.2316419f * a);
+  const float ratio = t * polynomial(t, 0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f,
+                                     1.330274429f);
+  const float left = density * (ratio - a) + 0.0f * x;  // The slope at -a, or NaN if x is.
+  return {(x < 0.0f ? 0.0f : x) - density * (a * ratio), x < 0.0f ? left : 1.0f - left};
 }
 
 // NaN stays NaN, and lets the gradient through, as in torch.

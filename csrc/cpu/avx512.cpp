@@ -35,13 +35,17 @@ LBD_INLINE Floats load_draws(const uint16_t* bits) {
   return __builtin_convertvector(integers, Floats);
 }
 
+// Each 64-bit lane holds one 32-bit word. The multiply ignores the upper halves, so they are
+// left to fill with garbage until the words are packed at the end.
 struct Simd {
   using Vector = __m512i;
+  using Product = Vector;
   static constexpr int kLanes = 8;
 
   static LBD_INLINE Vector fill(uint32_t word) { return _mm512_set1_epi32(int(word)); }
   static LBD_INLINE Vector multiply(Vector a, Vector b) { return _mm512_mul_epu32(a, b); }
   static LBD_INLINE Vector high(Vector a) { return _mm512_srli_epi64(a, 32); }
+  static LBD_INLINE Vector low(Vector a, bool) { return a; }
   static LBD_INLINE Vector xor3(Vector a, Vector b, Vector c) {
     return _mm512_ternarylogic_epi32(a, b, c, 0x96);
   }

@@ -5,55 +5,69 @@
 //
 // Both draw u from (key, position) into L1, so forward leaves nothing behind for backward.
 
-template <bool kOrdinary, bool kAntithetic>
+// The keep probabilities of a chunk. One shared rate stays in a register, and so does its scale.
+template <bool kShared>
+struct Rates {
+  explicit Rates(const float* keep) : table(keep), shared(*keep) {}
+  template <class T>
+  LBD_INLINE T at(ptrdiff_t i) const {
+    return kShared ? shared - T{} : load<T>(table + i);
+  }
+  const float* table;
+  float shared;
+};
+
+template <bool kShared, bool kOrdinary, bool kAntithetic>
 struct ApplyMasks {
   template <class T>
   LBD_INLINE void operator()(ptrdiff_t i, T u) const {
-    const T in = load<T>(x + i), k = load<T>(keep + i);
+    const T in = load<T>(x + i), k = keep.template at<T>(i);
     if constexpr (kOrdinary) store(y + i, in * mask(u, k));
     if constexpr (kAntithetic) store(antithetic + i, in * antithetic_mask(u, k));
   }
-  const float *keep, *x;
+  Rates<kShared> keep;
+  const float* x;
   float *y, *antithetic;
 };
 
-template <Estimator kEstimator>
+template <bool kShared, Estimator kEstimator>
 struct ApplyGradients {
   template <class T>
   LBD_INLINE void operator()(ptrdiff_t i, T u) const {
-    const T upstream = load<T>(grad_y + i), k = load<T>(keep + i);
+    const T upstream = load<T>(grad_y + i), k = keep.template at<T>(i);
     const T m = mask(u, k), g = upstream * load<T>(x + i);
     const T term = logit_gradient(kEstimator, u, k, m, g, load<T>(gap + i));
     store(terms + i, load<T>(terms + i) + term);
     store(grad_x + i, upstream * m);
   }
-  const float *keep, *gap, *grad_y, *x;
+  Rates<kShared> keep;
+  const float *gap, *grad_y, *x;
   float *grad_x, *terms;
 };
 
-template <bool kOrdinary, bool kAntithetic>
+template <bool kShared, bool kOrdinary, bool kAntithetic>
 void element_forward(const Forward& job, int64_t begin, int64_t end) {
   const Layout& layout = job.layout;
   Stream y(job.y, job.output_dtype), antithetic(job.antithetic, job.output_dtype);
   ForwardNeighbours neighbours(job);
   Spread keep(job.noise.keep, layout.features, layout.inner);
-  NoiseFeed noise(job.noise.key, begin, end);
 
   for (int64_t p = begin; p < end; p += kChunk) {
     const int n = chunk_length(p, end);
-    const ApplyMasks<kOrdinary, kAntithetic> op{keep.at(p, n), neighbours.read(p, n),
-                                                y.destination(p), antithetic.destination(p)};
+    const ApplyMasks<kShared, kOrdinary, kAntithetic> op{
+        Rates<kShared>(keep.at(p, n)), neighbours.read(p, n), y.destination(p),
+        antithetic.destination(p)};
     if constexpr (kOrdinary && kAntithetic) {
-      noise.run(p, op, neighbours.x, y, antithetic);
+      with_uniforms(job.noise.key, p, n, op, neighbours.x, y, antithetic);
     } else {
-      noise.run(p, op, neighbours.x, kOrdinary ? y : antithetic);
+      with_uniforms(job.noise.key, p, n, op, neighbours.x, kOrdinary ? y : antithetic);
     }
     if constexpr (kOrdinary) neighbours.write(y, p, n);
     if constexpr (kAntithetic) neighbours.write(antithetic, p, n);
   }
 }
 
-template <Estimator kEstimator>
+template <bool kShared, Estimator kEstimator>
 void element_backward(const Backward& job, int64_t begin, int64_t end, const Partials& partials) {
   constexpr float kNoGap = 0.0f;
   const bool gaps = job.evidence.gap && kEstimator != Estimator::kFlip;
@@ -63,17 +77,13 @@ void element_backward(const Backward& job, int64_t begin, int64_t end, const Par
   Spread keep(job.noise.keep, layout.features, layout.inner);
   Spread gap(gaps ? job.evidence.gap : &kNoGap, gaps ? layout.examples : 1, layout.example_stride);
   Tally tally(layout.features, layout.inner, begin, partials.logits.sums, partials.logits.width);
-  NoiseFeed noise(job.noise.key, begin, end);
 
   for (int64_t p = begin; p < end; p += kChunk) {
     const int n = chunk_length(p, end);
-    const ApplyGradients<kEstimator> op{keep.at(p, n),
-                                        gap.at(p, n),
-                                        grad_y.read(p, n),
-                                        neighbours.read(p, n),
-                                        neighbours.grad_x.destination(p),
-                                        tally.terms()};
-    noise.run(p, op, grad_y, neighbours.x, neighbours.grad_x);
+    const ApplyGradients<kShared, kEstimator> op{
+        Rates<kShared>(keep.at(p, n)),    gap.at(p, n), grad_y.read(p, n), neighbours.read(p, n),
+        neighbours.grad_x.destination(p), tally.terms()};
+    with_uniforms(job.noise.key, p, n, op, grad_y, neighbours.x, neighbours.grad_x);
     neighbours.write(p, n);
     tally.done(n);
   }

@@ -11,7 +11,7 @@ namespace lbd::cpu {
 
 // Sweeps work through this many elements at a time, so that their scratch stays in L1.
 constexpr int kChunk = 512;
-// Noise is drawn in batches, and other work is slipped into each batch in this many pieces.
+// Noise is drawn in batches, and prefetches are slipped into each batch in this many pieces.
 constexpr int kPieces = 8;
 
 struct Noise {

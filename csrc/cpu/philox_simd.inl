@@ -1,7 +1,4 @@
 // Philox on a vector type that the including file describes as `Simd`.
-//
-// Each 64-bit lane holds one 32-bit word. The multiply ignores the upper halves, so they are
-// left to fill with garbage until the words are packed at the end.
 
 // Writes the kBatch draws that start at `counter`, which is a multiple of kBatch / 8.
 // Calls meanwhile(0) to meanwhile(kPieces - 1) between its rounds.
@@ -26,12 +23,12 @@ LBD_INLINE void draw_batch(uint64_t counter, uint64_t key, uint16_t* bits, Meanw
     const Vector key1 = Simd::fill(uint32_t(key >> 32) + round * kPhiloxKeyStep1);
     LBD_UNROLL
     for (int i = 0; i < kChains; ++i) {
-      const Vector product0 = Simd::multiply(w0[i], multiplier0);
-      const Vector product1 = Simd::multiply(w2[i], multiplier1);
+      const Simd::Product product0 = Simd::multiply(w0[i], multiplier0);
+      const Simd::Product product1 = Simd::multiply(w2[i], multiplier1);
       w0[i] = Simd::xor3(Simd::high(product1), w1[i], key0);
       w2[i] = Simd::xor3(Simd::high(product0), w3[i], key1);
-      w1[i] = product1;
-      w3[i] = product0;
+      w1[i] = Simd::low(product1, round == kPhiloxRounds - 1);
+      w3[i] = Simd::low(product0, round == kPhiloxRounds - 1);
     }
     if (round < kPieces) meanwhile(round);
   }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -34,7 +35,11 @@
 #if defined(__GNUC__)
 #define LBD_PREFETCH(address) __builtin_prefetch(address)
 #define LBD_UNROLL LBD_PRAGMA(GCC unroll 16)
+#define LBD_UNROLL_4 LBD_PRAGMA(GCC unroll 4)
+#define LBD_NOINLINE __attribute__((noinline))
 #else
 #define LBD_PREFETCH(address)
 #define LBD_UNROLL
+#define LBD_UNROLL_4
+#define LBD_NOINLINE
 #endif

@@ -11,20 +11,33 @@
 #include "channel_sweeps.inl"
 #include "variational_sweeps.inl"
 
+template <bool kShared>
+auto element_sweep(const Forward& job) {
+  return !job.antithetic ? element_forward<kShared, true, false>
+         : !job.y        ? element_forward<kShared, false, true>
+                         : element_forward<kShared, true, true>;
+}
+
+template <bool kShared>
+auto element_sweep(const Backward& job) {
+  const Estimator estimator = job.evidence.estimator;
+  return estimator == Estimator::kArm      ? element_backward<kShared, Estimator::kArm>
+         : estimator == Estimator::kDisarm ? element_backward<kShared, Estimator::kDisarm>
+         : estimator == Estimator::kFlip   ? element_backward<kShared, Estimator::kFlip>
+                                           : element_backward<kShared, Estimator::kOnePass>;
+}
+
 inline void forward(const Forward& job, int64_t begin, int64_t end) {
-  const auto sweep = job.layout.channels ? channel_forward
-                     : !job.antithetic   ? element_forward<true, false>
-                     : !job.y            ? element_forward<false, true>
-                                         : element_forward<true, true>;
+  const auto sweep = job.layout.channels        ? channel_forward
+                     : job.layout.features == 1 ? element_sweep<true>(job)
+                                                : element_sweep<false>(job);
   sweep(job, begin, end);
 }
 
 inline void backward(const Backward& job, int64_t begin, int64_t end, const Partials& partials) {
-  constexpr decltype(&channel_backward) kElementSweeps[] = {
-      element_backward<Estimator::kOnePass>, element_backward<Estimator::kArm>,
-      element_backward<Estimator::kDisarm>, element_backward<Estimator::kFlip>};
-  const auto sweep =
-      job.layout.channels ? channel_backward : kElementSweeps[int(job.evidence.estimator)];
+  const auto sweep = job.layout.channels        ? channel_backward
+                     : job.layout.features == 1 ? element_sweep<true>(job)
+                                                : element_sweep<false>(job);
   sweep(job, begin, end, partials);
 }
 
