@@ -11,7 +11,10 @@ from bench.report import BenchError
 # Each module has run(arguments).
 COMMANDS = {
     "kernels": ("bench.speed.kernels", "the layer's time and saved bytes, beside nn.Dropout"),
-    "steps": ("bench.speed.steps", "whole training steps, beside nn.Dropout"),
+    "fused": ("bench.speed.fused", "the layer with a fused bias, activation and residual"),
+    "steps": ("bench.speed.steps", "time and memory of whole training steps, beside nn.Dropout"),
+    "scaling": ("bench.speed.scaling", "a step at ten times the batch, and memory over many steps"),
+    "estimators": ("bench.estimators.command", "bias, variance and cost of the rates' gradients"),
     "variational": ("bench.speed.variational", "sampling, the KL and LeNets, beside eager PyTorch"),
     "uci": ("bench.papers.uci", "regression on eight UCI sets (Boluki et al. 2020, Table 1)"),
     "vd-ard": ("bench.papers.vd_ard", "sparse linear models and LeNets (Molchanov et al. 2016)"),

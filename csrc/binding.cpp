@@ -41,10 +41,16 @@ class Arguments {
     return {item(0), item(1), item(2), item(3), item(4), item(5)};
   }
 
-  // The last arguments of a dropout call, which a plain one leaves out.
   Fused fused() {
-    if (next_ == end_) return {};
-    return {Activation(integer()), address<float>(), integer(), integer(), address<void>()};
+    PyObject* tuple = object();
+    if (tuple == Py_None) return {};
+    PyObject* items[5];
+    for (int i = 0; i < 5; ++i) {
+      if (!(items[i] = PyTuple_GetItem(tuple, i))) return {};
+    }
+    Arguments a(items, 5);
+    return {Activation(a.integer()), a.address<float>(), a.integer(), a.integer(),
+            a.address<void>()};
   }
 
  private:

@@ -6,18 +6,32 @@ of its estimator that needs no second pass.
 The functions take ``ctx`` in ``forward``: the ``setup_context`` form is much slower to call.
 """
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from lbd_kernels import _ops, _tokens
+from lbd_kernels._backends import Backend
 from lbd_kernels._call import Call
+from lbd_kernels._layout import Layout
 from lbd_kernels._options import WITHOUT_GAP, Evidence, Fused
 
 # For x, the logits, the bias and the residual: the inputs that lead each function.
 _Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+
+
+class Saved(NamedTuple):
+    """What backward needs besides the saved tensors: the key, the logits, x and the bias."""
+
+    layout: Layout
+    backend: Backend | None
+    fixed_logit: float | None
+    estimator: str
+    dtype: torch.dtype
+    activation: str | None
+    bias_dim: int
 
 
 def _forward(
@@ -31,21 +45,22 @@ def _forward(
 ) -> list[Tensor]:
     _, key, layout, backend, estimator, fused = call
     activation, bias_dim = (None, 0) if fused is None else (fused.activation, fused.bias_dim)
-    frozen = isinstance(keep_logit, float)
+    fixed_logit = keep_logit if isinstance(keep_logit, float) else None
     needs_x = activation is not None or ctx.needs_input_grad[1]
-    ctx.save_for_backward(key, None if frozen else keep_logit, x if needs_x else None, bias)
-    fixed_logit = keep_logit if frozen else None
-    ctx.plan = layout, backend, fixed_logit, estimator, x.dtype, activation, bias_dim
+    ctx.save_for_backward(
+        key, keep_logit if fixed_logit is None else None, x if needs_x else None, bias
+    )
+    ctx.plan = Saved(layout, backend, fixed_logit, estimator, x.dtype, activation, bias_dim)
     if fused is not None:
         fused = Fused(activation, bias, bias_dim, residual)
     return _ops.dropout_forward(backend, x, keep_logit, key, layout, sides, fused)
 
 
-def _backward(ctx: Any, grad_y: Tensor | None, evidence: Evidence | None) -> _Gradients:
+def backward(ctx: Any, saved: Any, grad_y: Tensor | None, evidence: Evidence | None) -> _Gradients:
     """Without ``evidence``, the call had no token."""
-    key, keep_logit, x, bias = ctx.saved_tensors
+    key, keep_logit, x, bias = saved
     layout, backend, fixed_logit, estimator, dtype, activation, bias_dim = ctx.plan
-    needs = ctx.needs_input_grad
+    needs = *ctx.needs_input_grad, False  # The shortcut has no bias or residual.
     wanted = needs[0], needs[1], needs[2]
     grad_residual = grad_y if needs[3] else None
     if keep_logit is None:
@@ -124,7 +139,7 @@ class _Dropout(Function):
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, grad_y, None), None
+        return *backward(ctx, ctx.saved_tensors, grad_y, None), None
 
 
 class _DropoutWithToken(Function):
@@ -138,14 +153,15 @@ class _DropoutWithToken(Function):
         outputs = _forward(ctx, x, logit, bias, residual, call, (False, True) if pair else (False,))
         if pair:
             ctx.mark_non_differentiable(outputs[1])
-        ctx.estimator = call.estimator
         return *outputs, _tokens.new_token(logit, call.layout.examples, call.estimator, False)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         token = gradients[-1]
-        evidence = WITHOUT_GAP["one-pass"] if token is None else _tokens.read(token, ctx.estimator)
-        return *_backward(ctx, gradients[0], evidence), None, None
+        evidence = (
+            WITHOUT_GAP["one-pass"] if token is None else _tokens.read(token, ctx.plan.estimator)
+        )
+        return *backward(ctx, ctx.saved_tensors, gradients[0], evidence), None, None
 
 
 class _CompiledDropoutWithToken(Function):
@@ -154,13 +170,12 @@ class _CompiledDropoutWithToken(Function):
         ctx: Any, x: Tensor, logit: Tensor, bias: Any, residual: Any, call: Call
     ) -> tuple[Tensor, Tensor]:
         (y,) = _forward(ctx, x, logit, bias, residual, call, (False,))
-        ctx.estimator = call.estimator
         return y, _tokens.new_token(logit, call.layout.examples, call.estimator, True)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor, grad_token: Tensor) -> tuple[Tensor | None, ...]:
-        evidence = _tokens.read(_tokens.delivered(grad_token), ctx.estimator)
-        return *_backward(ctx, grad_y, evidence), None
+        evidence = _tokens.read(_tokens.delivered(grad_token), ctx.plan.estimator)
+        return *backward(ctx, ctx.saved_tensors, grad_y, evidence), None
 
 
 # Function.apply is a Python wrapper for the sake of torch.func, which prepare() has ruled out.

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lbd_kernels import _dispatch
+from lbd_kernels import _dispatch, _shortcut
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
@@ -36,7 +36,8 @@ import_torchvision()
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_start():
+    _shortcut.plan.cache_clear()  # A plan names a backend, and tests swap those.
     torch.manual_seed(0)
 
 

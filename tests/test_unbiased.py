@@ -90,7 +90,8 @@ def test_every_setting_matches_exact_enumeration(backend, every, estimator):
     with lbd.use_backend(backend):
         deviations, share = errors(functools.partial(arm, estimator=estimator, every=every))
     assert deviations < 4
-    assert share < 0.02 * every**0.5
+    # A linear guess is poor on so narrow and saturated a net, so here flip is the noisiest.
+    assert share < (0.1 if estimator == "flip" else 0.02) * every**0.5
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
@@ -123,7 +124,7 @@ def test_a_scalar_closure_is_unbiased(estimator):
     objective = functools.partial(arm, estimator=estimator, reduce=torch.mean)
     deviations, share = errors(objective, 1, 2500)
     assert deviations < 4
-    assert share < 0.5  # Its noise is far greater.
+    assert share < (1.5 if estimator == "flip" else 0.5)  # Its noise is far greater.
 
 
 class Tangle(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import lbd
 from bench import report
-from bench.speed import results, timing
+from bench.speed import memory, results, timing
 from bench.speed.eager import EagerDropout
 
 P = 0.1
@@ -104,19 +104,6 @@ def _contenders(case: Case, device: torch.device, compiled: bool) -> timing.Cont
     return contenders
 
 
-def saved_bytes(call: Callable[[], object]) -> int:
-    """Return the size of the distinct storages that autograd keeps during a call."""
-    storages = {}
-
-    def pack(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        call()
-    return sum(storages.values())
-
-
 def run(arguments: Namespace) -> None:
     device = timing.pick_device(arguments)
     smoke = arguments.preset == "smoke"
@@ -126,6 +113,8 @@ def run(arguments: Namespace) -> None:
     for threads, name in timing.settings(names, device, arguments.threads):
         contenders = _contenders(CASES[name], device, compiled=not smoke)
         times = timing.measure(contenders, device, arguments.preset)
-        saved = {who: saved_bytes(call) for who, call in contenders.items() if who != "two copies"}
+        saved = {
+            who: memory.saved_bytes(call) for who, call in contenders.items() if who != "two copies"
+        }
         rows.append(results.Row(name, threads, times, saved))
     results.write(arguments, "kernels", "The layer, forward and backward", device, rows)

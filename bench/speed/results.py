@@ -8,7 +8,7 @@ import torch
 from matplotlib.figure import Figure
 
 from bench import report
-from bench.speed.timing import Time
+from bench.speed.timing import Time, by_threads
 
 STOCK = "nn.Dropout"
 
@@ -70,12 +70,7 @@ def _plot(rows: list[Row], title: str) -> Figure:
 def write(
     arguments: Namespace, name: str, title: str, device: torch.device, rows: list[Row]
 ) -> None:
-    groups = {
-        f"{threads} CPU thread{'s' * (threads > 1)}" if device.type == "cpu" else str(device): [
-            row for row in rows if row.threads == threads
-        ]
-        for threads in dict.fromkeys(row.threads for row in rows)
-    }
+    groups = by_threads(rows, device)
     baseline = _contenders(rows)[0]
     sections = [f"# {title}", f"Speed-ups over {baseline}, from median times: above 1 is faster."]
     for heading, group in groups.items():

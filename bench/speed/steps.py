@@ -1,119 +1,111 @@
-"""Whole training steps, Adam included."""
+"""Whole training steps, Adam included: their time beside nn.Dropout's, and their memory."""
 
 from argparse import Namespace
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from matplotlib.figure import Figure
 
-import lbd
 from bench import report
-from bench.speed import results, timing
-from bench.speed.eager import EagerDropout, eager_arm_loss
+from bench.speed import contenders, memory, timing
+from bench.speed.contenders import BETWEEN, CONTENDERS, FLIP
+from bench.speed.results import STOCK
+from bench.speed.workloads import WORKLOADS
 
-P = 0.1
-CLASSES = 10
-MakeDropout = Callable[[], nn.Module]
-
-
-class Net(NamedTuple):
-    stem: nn.Module  # Work before the first dropout, which ARM does not repeat.
-    head: nn.Module
-    input_shape: tuple[int, ...]
+_SPARSE = "lbd flip every n-th step"
 
 
-def _mlp(inputs: int, width: int, batch: int, dropout: MakeDropout) -> Net:
-    head = [dropout(), nn.Linear(width, width), nn.ReLU(), dropout(), nn.Linear(width, CLASSES)]
-    return Net(
-        nn.Sequential(nn.Linear(inputs, width), nn.ReLU()), nn.Sequential(*head), (batch, inputs)
+@dataclass
+class Row:
+    case: str
+    threads: int
+    every: int
+    rounds: int
+    microseconds: dict[str, timing.Time]
+    multiples: dict[str, timing.Ratio]
+    peak_bytes: dict[str, int]
+
+
+def _measure(name: str, threads: int, device: torch.device, preset: str) -> Row:
+    workload = WORKLOADS[name]
+    names = [who for who in CONTENDERS if preset != "smoke" or "compiled" not in who]
+    calls = contenders.steps(workload, contenders.available(names), device)
+    samples = timing.measure_rounds(calls, device, preset)
+    peaks = {who: memory.peak_bytes(call, device) for who, call in calls.items()}
+
+    # A period has one step of the first kind and n - 1 of the second.
+    samples[_SPARSE] = (samples[FLIP] + (workload.every - 1) * samples[BETWEEN]) / workload.every
+    peaks[_SPARSE] = max(peaks[FLIP], peaks[BETWEEN])
+    order = list(calls)
+    order.insert(order.index(BETWEEN) + 1, _SPARSE)
+    return Row(
+        name,
+        threads,
+        workload.every,
+        len(samples[STOCK]),
+        {who: timing.Time.of(samples[who]) for who in order},
+        {who: timing.Ratio.of(samples[who], samples[STOCK]) for who in order},
+        {who: peaks[who] for who in order},
     )
 
 
-def _cnn(dropout: MakeDropout) -> Net:
-    head = nn.Sequential()
-    for inputs, outputs in ((32, 64), (64, 128)):
-        head.extend([dropout(), nn.Conv2d(inputs, outputs, 3, 2, 1), nn.ReLU()])
-    head.extend([dropout(), nn.Flatten(), nn.Linear(128 * 8 * 8, CLASSES)])
-    return Net(nn.Sequential(nn.Conv2d(3, 32, 3, 1, 1), nn.ReLU()), head, (32, 3, 32, 32))
+def _times_table(rows: list[Row]) -> str:
+    cells = [[f"{STOCK}, ms", *(f"{row.microseconds[STOCK].median / 1000:,.1f}" for row in rows)]]
+    for who in list(rows[0].multiples)[1:]:
+        cells.append([who, *(str(row.multiples[who]) for row in rows)])
+    cells.append(["n", *(str(row.every) for row in rows)])
+    cells.append(["Rounds", *(str(row.rounds) for row in rows)])
+    return report.table(["", *(row.case for row in rows)], cells)
 
 
-def _encoder(dropout: MakeDropout) -> Net:
-    head = nn.Sequential(dropout())
-    for _ in range(2):
-        # Attention's own dropout is not a module, and is off for every contender.
-        layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
-        for name in ("dropout", "dropout1", "dropout2"):
-            setattr(layer, name, dropout())
-        head.append(layer)
-    head.extend([nn.Flatten(), nn.Linear(64 * 256, CLASSES)])
-    return Net(nn.Linear(32, 256), head, (16, 64, 32))
+def _memory_table(rows: list[Row]) -> str:
+    cells = [
+        [who, *(f"{row.peak_bytes[who] / 1e6:,.2f}" for row in rows)] for who in rows[0].peak_bytes
+    ]
+    return report.table(["", *(row.case for row in rows)], cells)
 
 
-NETS: dict[str, Callable[[MakeDropout], Net]] = {
-    "MLP 784-640-640-10, batch 256": partial(_mlp, 784, 640, 256),
-    "small MLP 13-50-50-10, batch 32": partial(_mlp, 13, 50, 32),
-    "CNN, 3 layers, batch 32 at 32 x 32": _cnn,
-    "encoder, 2 layers of 256, 16 x 64 tokens": _encoder,
-}
-
-
-def _step(
-    build: Callable[[MakeDropout], Net], dropout: MakeDropout, device: torch.device, arm: bool
-) -> Callable[[], None]:
-    torch.manual_seed(0)
-    stem, head, shape = build(dropout)
-    model = nn.Sequential(stem, head).to(device)
-    eager = [module for module in model.modules() if isinstance(module, EagerDropout)]
-    # The tiny learning rate keeps the net from fitting its one batch, and so from reaching
-    # denormal gradients, which are slow.
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-7, fused=True)
-    x, y = torch.randn(shape, device=device), torch.randint(CLASSES, shape[:1], device=device)
-
-    def losses(h: Tensor) -> Tensor:
-        return F.cross_entropy(head(h), y, reduction="none")
-
-    def step() -> None:
-        h = stem(x)
-        if not arm:
-            loss = F.cross_entropy(head(h), y)
-        elif eager:
-            loss = eager_arm_loss(eager, partial(losses, h))
-        else:
-            loss = lbd.arm_loss(model, partial(losses, h))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-    return step
-
-
-def _compiled_dropout() -> nn.Module:
-    layer = nn.Dropout(P)
-    return torch.compile(layer, dynamic=False)  # type: ignore[return-value]
+def _plot(rows: list[Row], title: str) -> Figure:
+    figure = Figure(figsize=(3.5 + 2.1 * len(rows), 5.5), layout="constrained")
+    figure.suptitle(title)
+    figure.supxlabel(f"Time as a multiple of the {STOCK} step, with its 95% interval")
+    grid = figure.subplots(1, len(rows), sharey=True, squeeze=False)
+    for axes, row in zip(grid[0], rows, strict=True):
+        for i, (who, ratio) in enumerate(row.multiples.items()):
+            colour = "C0" if who.startswith("lbd") else "0.4"
+            axes.plot([ratio.low, ratio.high], [i, i], color=colour)
+            axes.plot(ratio.median, i, "o", color=colour)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(row.case.replace(", ", "\n", 1), fontsize=9)
+        axes.set_yticks(range(len(row.multiples)), list(row.multiples))
+        axes.set_ylim(len(row.multiples) - 0.5, -0.5)
+        axes.grid(color="0.9")
+    return figure
 
 
 def run(arguments: Namespace) -> None:
     device = timing.pick_device(arguments)
     smoke = arguments.preset == "smoke"
-    names = report.select(NETS, arguments.only or (["small"] if smoke else None))
+    names = report.select(WORKLOADS, arguments.only or (["small"] if smoke else None))
     report.make_folder(arguments.out)
-    settings: dict[str, tuple[MakeDropout, bool]] = {
-        results.STOCK: (partial(nn.Dropout, P), False),
-        "lbd frozen": (partial(lbd.LearnableDropout, P, learn=False), False),
-        "lbd one pass": (partial(lbd.LearnableDropout, P), False),
-        "lbd ARM": (partial(lbd.LearnableDropout, P), True),
-        "eager ARM": (partial(EagerDropout, P), True),
-        "no dropout": (nn.Identity, False),
-    }
     if not smoke:
-        settings["compiled dropout"] = (_compiled_dropout, False)
-    rows = []
-    for threads, name in timing.settings(names, device, arguments.threads):
-        steps: timing.Contenders = {
-            who: _step(NETS[name], make, device, arm) for who, (make, arm) in settings.items()
-        }
-        rows.append(results.Row(name, threads, timing.measure(steps, device, arguments.preset)))
-    results.write(arguments, "steps", "Whole training steps", device, rows)
+        memory.keep_freed_memory()
+    rows = [
+        _measure(name, threads, device, arguments.preset)
+        for threads, name in timing.settings(names, device, arguments.threads)
+    ]
+
+    groups = timing.by_threads(rows, device)
+    sections = [
+        "# Whole training steps",
+        f"Multiples of the {STOCK} step: under 1 is faster. Each is the median over the rounds, "
+        "with its 95% interval.",
+    ]
+    for heading, group in groups.items():
+        sections += [f"## {heading}", _times_table(group)]
+    heading, first = next(iter(groups.items()))
+    sections += ["## Peak MB, beyond the weights and Adam's moments", _memory_table(first)]
+    data = {"preset": arguments.preset, "rows": [asdict(row) for row in rows]}
+    figure = _plot(first, f"Whole training steps, {heading}")
+    text = "\n\n".join(sections)
+    report.write(arguments.out, "steps", report.environment(device), text, data, figure)

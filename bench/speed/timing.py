@@ -1,19 +1,20 @@
 """Interleaved timing on pytest-benchmark.
 
 pytest-benchmark times one function at a stretch, so a machine whose speed drifts would favour
-some contenders. Here each gets many short turns, in rotation, and its samples are pooled.
+some contenders. Here each gets one short turn in each of many rounds, in a shuffled order.
 """
 
 import contextlib
 import io
 import os
-import statistics
+import random
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import pytest
 import torch
 from tqdm import tqdm
@@ -21,8 +22,12 @@ from tqdm import tqdm
 from bench.report import BenchError
 
 Contenders = dict[str, Callable[[], object]]
-ROUNDS = {"smoke": 1, "reduced": 4, "paper": 12}
+_ROUNDS = {"smoke": 1, "reduced": 4, "paper": 12}
+# For whole steps, whose differences are small: the most rounds, and the seconds that they may take.
+_BUDGETS = {"smoke": (1, 0), "reduced": (8, 40), "paper": (40, 300)}
 _SAMPLE_SECONDS = 0.002  # A quicker call is repeated within a sample.
+_LONG_SECONDS = 0.1  # A slower one is its whole turn.
+_R = TypeVar("_R", bound=Any)
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,32 @@ class Time:
     p20: float
     p80: float
 
+    @classmethod
+    def of(cls, samples: np.ndarray) -> "Time":
+        return cls(*np.quantile(samples, [0.5, 0.2, 0.8]).round(1).tolist())
+
     def __str__(self) -> str:
         return f"{self.median:,.0f} ({self.p20:,.0f}-{self.p80:,.0f})"
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """The median of the ratios within each round, and its 95% bootstrap interval."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: np.ndarray, baseline: np.ndarray) -> "Ratio":
+        ratios = samples / baseline
+        medians = np.median(np.random.default_rng(0).choice(ratios, (4000, len(ratios))), axis=1)
+        return cls(
+            *np.round([np.median(ratios), *np.quantile(medians, [0.025, 0.975])], 4).tolist()
+        )
+
+    def __str__(self) -> str:
+        return f"{self.median:.3f} ({self.low:.2f}-{self.high:.2f})"
 
 
 def test_turn(benchmark: Any, turn: Callable[[Any], None]) -> None:
@@ -42,44 +71,70 @@ def test_turn(benchmark: Any, turn: Callable[[Any], None]) -> None:
     turn(benchmark)
 
 
+def _burst(call: Callable[[], object], count: int, device: torch.device) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    torch.get_device_module(device).synchronize(device)
+    return time.perf_counter() - start
+
+
 class _Turns:
-    def __init__(self, contenders: Contenders, device: torch.device, rounds: int) -> None:
-        self.contenders, self.device, self.rounds = contenders, device, rounds
-        self.samples: dict[str, list[float]] = {name: [] for name in contenders}
+    """Warms the contenders up, and then collects the microseconds of each one's turns."""
+
+    def __init__(self, contenders: Mapping[str, Any], device: torch.device) -> None:
+        self.contenders, self.device, self.rounds = contenders, device, 0
+        for call in contenders.values():
+            _burst(call, 1, device)
+        self.seconds = {name: _burst(call, 1, device) for name, call in contenders.items()}
+        self.long = min(self.seconds.values()) > _LONG_SECONDS
+        self.samples: dict[str, list[list[float]]] = {name: [] for name in contenders}
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        names = list(self.contenders) * self.rounds
-        metafunc.parametrize("turn", [lambda b, name=name: self._take(b, name) for name in names])
+        rng, names = random.Random(0), list(self.contenders)
+        order = [name for _ in range(self.rounds) for name in rng.sample(names, len(names))]
+        metafunc.parametrize("turn", [lambda b, name=name: self._take(b, name) for name in order])
 
     def _take(self, benchmark: Any, name: str) -> None:
-        call = self.contenders[name]
-        synchronize = torch.get_device_module(self.device).synchronize
+        call, count = self.contenders[name], 1
+        if not self.long:
+            _burst(call, 1, self.device)  # Takes back the caches and the allocator.
+            count = max(1, int(_SAMPLE_SECONDS / _burst(call, 1, self.device)))
+        benchmark.pedantic(_burst, (call, count, self.device), rounds=1 if self.long else 3)
+        self.samples[name].append([seconds / count * 1e6 for seconds in benchmark.stats.stats.data])
 
-        def burst(count: int) -> None:
-            for _ in range(count):
-                call()
-            synchronize(self.device)
-
-        burst(1)  # Takes back the caches and the allocator from the last contender.
-        start = time.perf_counter()
-        burst(1)
-        count = max(1, int(_SAMPLE_SECONDS / (time.perf_counter() - start)))
-        benchmark.pedantic(burst, (count,), rounds=3)
-        self.samples[name] += [seconds / count * 1e6 for seconds in benchmark.stats.stats.data]
+    def run(self, rounds: int) -> dict[str, np.ndarray]:
+        self.rounds = rounds
+        options = ["-x", "-c", os.devnull, "-p", "no:cacheprovider", "--assert=plain"]
+        with contextlib.redirect_stdout(io.StringIO()) as log:
+            status = pytest.main([__file__, *options, "--benchmark-quiet"], plugins=[self])
+        if status != pytest.ExitCode.OK:
+            raise BenchError(f"A timed call failed.\n{log.getvalue()}")
+        return {name: np.array(samples) for name, samples in self.samples.items()}
 
 
 def measure(contenders: Contenders, device: torch.device, preset: str) -> dict[str, Time]:
-    turns = _Turns(contenders, device, ROUNDS[preset])
-    options = ["-x", "-c", os.devnull, "-p", "no:cacheprovider", "--assert=plain"]
-    with contextlib.redirect_stdout(io.StringIO()) as log:
-        status = pytest.main([__file__, *options, "--benchmark-quiet"], plugins=[turns])
-    if status != pytest.ExitCode.OK:
-        raise BenchError(f"A timed call failed.\n{log.getvalue()}")
-    times = {}
-    for name, samples in turns.samples.items():
-        deciles = statistics.quantiles(samples, n=10, method="inclusive")
-        times[name] = Time(*(round(deciles[i], 1) for i in (4, 1, 7)))
-    return times
+    samples = _Turns(contenders, device).run(_ROUNDS[preset])
+    return {name: Time.of(own) for name, own in samples.items()}
+
+
+def measure_rounds(
+    contenders: Mapping[str, Callable[[], object]], device: torch.device, preset: str
+) -> dict[str, np.ndarray]:
+    """Return each contender's microseconds in each round, for :class:`Ratio`."""
+    turns, (most, budget) = _Turns(contenders, device), _BUDGETS[preset]
+    affordable = int(budget / (sum(turns.seconds.values()) * (1 if turns.long else 5)))
+    samples = turns.run(min(max(affordable, _ROUNDS[preset]), most))
+    return {name: np.median(own, axis=1) for name, own in samples.items()}
+
+
+def by_threads(rows: Sequence[_R], device: torch.device) -> dict[str, list[_R]]:
+    """Group rows under a heading for their ``threads``."""
+    groups: dict[str, list[_R]] = {}
+    for row in rows:
+        heading = f"{row.threads} CPU thread{'s' * (row.threads > 1)}"
+        groups.setdefault(heading if device.type == "cpu" else str(device), []).append(row)
+    return groups
 
 
 def pick_device(arguments: Namespace) -> torch.device:

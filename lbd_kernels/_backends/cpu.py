@@ -76,7 +76,7 @@ class CpuBackend:
             0 if y is None else y.data_ptr(),
             0 if antithetic is None else antithetic.data_ptr(),
             0 if flips is None else flips.data_ptr(),
-            *(() if fused is None else _neighbours(fused, layout)),
+            fused and _neighbours(fused, layout),
         )
 
     def dropout_backward(
@@ -110,7 +110,7 @@ class CpuBackend:
             0 if gap is None else gap.data_ptr(),
             0 if flips is None else flips.data_ptr(),
             0 if weight is None else weight.data_ptr(),
-            *(() if fused is None else _neighbours(fused, layout)),
+            fused and _neighbours(fused, layout),
         )
 
     def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:

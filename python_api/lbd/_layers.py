@@ -9,8 +9,10 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from lbd import _neighbours, _passes
+from lbd_kernels import _shortcut
 from lbd_kernels._call import check_input
 from lbd_kernels._options import Fused
 
@@ -364,6 +366,24 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
             device=device,
         )
         self.dim = dim
+
+    def forward(
+        self, input: Tensor, *, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if bias is residual is None and not is_dynamo_compiling():
+            own = self.__dict__  # A module's attributes are several times slower to read.
+            p, keep_logit = own["_p"], own["_parameters"].get("keep_logit", "parametrised")
+            plain = own["training"] and 0 < p < 1 and own.get("_activation") is None
+            if plain and (keep_logit is None or _passes.state.current is None):
+                keep_logit = _keep_logit(p) if keep_logit is None else keep_logit
+                y = _shortcut.dropout(
+                    input, keep_logit, own["num_features"], own["dim"], own["_widest"]
+                )
+                if y is not None:
+                    return y
+        return super().forward(input, bias=bias, residual=residual)
+
+    forward.__doc__ = BernoulliDropout.forward.__doc__
 
     def _feature_dim(self, x: Tensor) -> int:
         rank = x.dim() or 1

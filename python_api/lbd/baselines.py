@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lbd._layers import LearnableDropout, check_number
+from lbd._layers import BernoulliDropout, LearnableDropout, check_number
 from lbd._neighbours import without_noise
 from lbd_kernels._options import Fused
 
@@ -18,6 +18,8 @@ __all__ = ["ConcreteDropout", "GaussianDropout"]
 
 
 class _SmoothDropout(LearnableDropout):
+    forward = BernoulliDropout.forward  # Without the shortcut to the Bernoulli kernels.
+
     def __init__(self, p: float = 0.5, *, channels: bool = False, **options: Any) -> None:
         options.setdefault("dim", 1 if channels else -1)
         super().__init__(p, **options)

@@ -1,0 +1,1 @@
+"""The bias, variance and cost of each way of getting the rates' gradient."""
