@@ -188,7 +188,7 @@ def test_a_rate_that_needs_no_gradient_keeps_its_mask_in_both_passes(arm_loss, x
     model, seen = small_model(), []
     model[1].requires_grad_(False)
     arm_loss(model, lambda: seen.append(losses(model, x)) or seen[-1]).backward()
-    assert torch.equal(*seen)
+    assert torch.equal(seen[0], seen[-1])
     assert model[1].keep_logit.grad is None
 
 
@@ -203,7 +203,7 @@ def test_another_thread_is_not_drawn_into_the_passes(arm_loss, x):
         return result
 
     arm_loss(model, closure)
-    assert [output.requires_grad for output in outputs] == [True, True]
+    assert {output.requires_grad for output in outputs} == {True}
 
 
 @pytest.mark.parametrize(
@@ -318,9 +318,10 @@ def test_every_runs_the_extra_pass_on_multiples_alone_and_weights_it(x, estimato
         loss = lbd.arm_loss(model, closure, estimator=estimator, **options)
         return torch.autograd.grad(loss, model[1].keep_logit)[0]
 
+    gradient()  # Flip tests the closure in its first step.
     period = [gradient(every=3, step=step) for step in range(5, 8)]
     torch.testing.assert_close(sum(period) / 3, gradient())
-    assert runs == [1, 2, 1, 2]
+    assert runs[1:] == [1, 2, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -345,7 +346,8 @@ def test_flips_extra_pass_starts_where_the_ordinary_one_did_and_changes_one_entr
     x, seen, changed = torch.randn(6, 5), [], []
     for _ in range(30):
         lbd.arm_loss(model, lambda: seen.append(model(x)) or seen[-1].sum(1), estimator="flip")
-        changed.append(seen[-1] != seen[-2])
+        changed.append(seen[-1] != seen[0])
+        seen.clear()
     assert torch.stack(changed).sum(2).eq(1).all()
     assert torch.stack(changed).any(0).float().mean() > 0.9
 
@@ -395,3 +397,17 @@ def test_batch_norm_is_reported_when_the_losses_become_per_example(arm_loss, x):
     arm_loss(model, lambda: losses(model, x).mean())
     with pytest.warns(UserWarning, match="BatchNorm1d '2'"):
         [arm_loss(model, lambda: losses(model, x)) for _ in range(2)]
+
+
+@pytest.mark.parametrize("source", ["own generator", "attribute"])
+def test_flip_warns_once_of_a_closure_that_does_not_repeat(x, source):
+    model, generator, calls = small_model(), torch.Generator().manual_seed(0), []
+
+    def closure():
+        calls.append(1)
+        noise = torch.rand(6, generator=generator) if source == "own generator" else len(calls)
+        return losses(model, x) + 9 * noise
+
+    with pytest.warns(UserWarning, match="same masks.*out of the closure") as caught:
+        [lbd.arm_loss(model, closure, estimator="flip") for _ in range(3)]
+    assert ([warning.filename for warning in caught], len(calls)) == ([__file__], 7)

@@ -62,7 +62,7 @@ def test_more_than_2_to_the_31_elements(channels):
 
     # Not dropout_pair, which would need a third such tensor.
     y, token = _autograd.dropout_with_token(
-        x.requires_grad_(), _call.prepare(x, logit, (4, 1), channels)
+        x.requires_grad_(), _call.prepare(x, logit, (4, 1), channels, "arm")
     )
     assert_masked_alike(y[-2:].detach(), reference.dropout_forward(*operands))
     y.untyped_storage().resize_(0)

@@ -237,6 +237,7 @@ def test_stock_layers_take_over_an_activation(activation, tmp_path):
     layers = lbd.VariationalLinear(4, 6), lbd.LearnableDropout(0.25, activation=activation)
     model, x = nn.Sequential(*layers, nn.Linear(6, 2)).eval(), torch.randn(3, 4)
     expected, fresh = model(x), copy.deepcopy(model)
+    assert torch.equal(torch.fx.symbolic_trace(model[1:])(model[0](x)), expected)
     small, _ = lbd.prune(model)
     lbd.save_pruned(small, tmp_path / "small")
     lbd.save_conversion(model, tmp_path / "rates")

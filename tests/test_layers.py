@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import lbd
-from bench.speed.kernels import saved_bytes
+from bench.speed.memory import saved_bytes
 
 CHANNEL_LAYERS = [
     (lbd.LearnableDropout1d, nn.Dropout1d, (40, 6, 5), 1),

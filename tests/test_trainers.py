@@ -161,6 +161,7 @@ def test_the_weights_get_the_stock_trainers_gradient_and_the_kl_counts_once(head
         run(cls, kl_weight=0),
     )
     torch.testing.assert_close(weights, stock)
+    torch.testing.assert_close(run(cls, estimator="flip")[0], stock)
     assert not any(torch.equal(bare[name], one_pass[name]) for name in bare)
     torch.testing.assert_close(run(cls, kl_weight=0, estimator="one-pass")[1], one_pass)
 

@@ -131,7 +131,7 @@ def flips_extra_pass_sees_the_buffers_that_ddp_sent_to_the_ordinary_one(inner):
         with wrapper.no_sync() if i % 2 == 0 else contextlib.nullcontext():
             closure = lambda x=x: wrapper(x).sum()  # noqa: E731
             lbd.arm_loss(model if inner else wrapper, closure, estimator="flip").backward()
-    assert seen == [0, 0, dist.get_rank(), dist.get_rank()] * 2
+    assert seen == [0] + [0, 0, dist.get_rank(), dist.get_rank()] * 2
 
 
 class Attention(nn.Module):

@@ -1,6 +1,7 @@
 """The unbiased objective: two passes of a closure, under masks that differ in a known way."""
 
 import numbers
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,12 +11,13 @@ from lbd import _flips, _passes, _replay
 from lbd._batch_norm import Watch
 from lbd._credit import check_dimensions, check_sizes
 from lbd._losses import check_type
-from lbd._pairing import FirstPass
+from lbd._pairing import FirstPass, warn_if_unrepeatable
 from lbd._passes import Pass, Site
 from lbd_kernels._tokens import Recipient, attach_gap, write_flips
 
 UNBIASED = ("arm", "disarm", "flip")
 _Closure = Callable[[], Tensor]
+_repeated: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Models past their first flip step.
 
 
 def arm_loss(
@@ -44,7 +46,8 @@ def arm_loss(
         estimator: ``"arm"`` and ``"disarm"`` make the extra run first, under antithetic masks.
             ``"flip"`` inverts one mask entry for each example. It is far less noisy in float32,
             but its extra run comes last: what the closure stores outside the model's attributes
-            is then from that run, and has no gradient.
+            is then from that run, and has no gradient. Its first step runs the closure once more,
+            to test that it repeats.
         every: Make the extra run on only one step in this many, and weight it accordingly. The
             gradient stays unbiased over those steps. That suits flip, and makes ARM much noisier.
         step: With ``every``, your count of steps. The extra run is made when it is a multiple.
@@ -162,15 +165,27 @@ def _flip_step(model: nn.Module, modules: list[nn.Module], closure: _Closure, ev
 
     learning = [site for site in sites if site.token is not None]
     flips = _flips.choose(learning, losses.numel(), _flips.generator_for(start.rngs.values()))
+
+    def run_again(state: _replay.State, draws: list[Tensor]) -> tuple[list[Site], Tensor]:
+        extra = Pass("flip", extra=True, draws=draws)
+        with _replay.traceless(modules, state), extra.repeat_turns(ordinary):
+            result = closure()
+        sites = extra.sites
+        first.check_calls(sites)
+        other_losses = _losses_of(model, sites, result)
+        first.check_losses(other_losses)
+        return sites, other_losses
+
+    draws, repeated = [chosen.draws for chosen in flips], None
     with _replay.keeping_attributes(modules):
         check_dimensions(model, modules, closure, sites, losses)
-        extra = Pass("flip", extra=True, draws=[chosen.draws for chosen in flips])
-        with _replay.traceless(modules, start), extra.repeat_turns(ordinary):
-            result = closure()
-    sites = extra.sites
-    first.check_calls(sites)
-    other_losses = _losses_of(model, sites, result)
-    first.check_losses(other_losses)
+        if model not in _repeated:
+            no_flips = [torch.full_like(item, -1) for item in draws]
+            repeated = run_again(start.with_copies(), no_flips)[1].clone()
+        sites, other_losses = run_again(start, draws)
+    if repeated is not None:
+        _repeated.add(model)
+        warn_if_unrepeatable(losses, repeated, other_losses)
     picked = [site.flips for site in sites if site.flips is not None]
     notes = [
         write_flips(entries, factors * float(chosen.weight * every))

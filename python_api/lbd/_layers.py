@@ -210,7 +210,7 @@ class BernoulliDropout(nn.Module):
             if not self._takes_operands:
                 self._takes_operands = True
         elif self._activation is not None:
-            fused = self._fuse(input, None, None)
+            fused = Fused(self._activation, None, 0, None)
         if not self.training or self._p == 0:
             return input if fused is None else _neighbours.without_noise(input, fused)
         check_input(input)

@@ -1,5 +1,6 @@
 """Checking that a closure's two passes differ in their learnable masks alone."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -89,3 +90,16 @@ class FirstPass:
                     "which biases their gradient. Compute them from values that no learnable "
                     "dropout has masked."
                 )
+
+
+def warn_if_unrepeatable(losses: Tensor, repeated: Tensor, flipped: Tensor) -> None:
+    """Flip reads any difference between its passes as one entry's effect, and weights it so."""
+    noise, signal = ((other.float() - losses.detach()).norm() for other in (repeated, flipped))
+    if noise > 1e-5 * losses.detach().float().norm() and noise > signal / 2:
+        warnings.warn(
+            "Run again under the same masks, the closure's losses changed about as much as a "
+            "flipped entry changes them, so flip's gradient is mostly error. Move random draws "
+            "from outside torch, and state that a call changes, out of the closure. If the cause "
+            'is rounding, pass estimator="disarm".',
+            stacklevel=4,  # Past the step and arm_loss.
+        )

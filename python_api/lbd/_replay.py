@@ -1,5 +1,6 @@
 """Running a model once more without leaving a trace."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -57,9 +58,11 @@ _Contents = list[tuple[Any, dict[Any, Any]]]
 
 def _fill(tables: _Contents) -> None:
     for table, contents in tables:
-        if isinstance(table, dict):
-            table.clear()
+        if isinstance(table, dict):  # Not cleared first: another thread may be reading it.
             table.update(contents)
+            if len(table) > len(contents):
+                for name in table.keys() - contents.keys():
+                    del table[name]
         else:  # A scripted module's buffers, which have fixed names.
             for name, value in contents.items():
                 table[name] = value
@@ -87,8 +90,9 @@ class State:
         self.rngs = rng_states(modules)
 
     def with_copies(self) -> "State":
-        self.buffers = _copy_buffers(self.buffers)
-        return self
+        state = copy.copy(self)
+        state.buffers = _copy_buffers(self.buffers)
+        return state
 
     def restore(self) -> None:
         _fill(self.attributes)
