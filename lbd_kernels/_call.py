@@ -56,7 +56,7 @@ def refuse_transforms() -> None:
 
 
 def rank() -> int:
-    return dist.get_rank() if _DISTRIBUTED and dist.group.WORLD is not None else 0
+    return dist.get_rank() if _DISTRIBUTED and dist.is_initialized() else 0
 
 
 def draw_key(x: Tensor, backend: Backend | None) -> Tensor:

@@ -256,3 +256,9 @@ def test_no_stock_layer_takes_over_a_residual():
         with pytest.raises(TypeError, match="'drop' is called with a bias or a residual"):
             tool(model)
     assert torch.equal(torch.export.export(model, (x,)).module()(x), expected)
+
+
+def test_an_input_that_is_its_own_residual_compiles_whole():
+    layer, x = lbd.LearnableDropout(0.3, learn=False), torch.randn(4, 5, requires_grad=True)
+    y = torch.compile(lambda x: layer(x, residual=x), fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y / x)

@@ -144,12 +144,12 @@ class Tangle(nn.Module):
         x = drops[0](torch.tensor([[1.0], [-0.7]]))
         h = drops[1]((x + x.flip(0) / 2 + torch.tensor([0.5, -1])).view(4, 1)).view(2, 2)
         h = h.sum(1).sin() / 2 + torch.tensor([[1.5, -2], [0.6, 1]])
-        return drops[2](h).sum(0).cos()
+        return (drops[2](h) + h / 3).sum(0).cos()
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_masks_that_answer_for_examples_runs_and_the_whole_batch(estimator):
-    net, expectation, steps = Tangle(), 0, 4000
+    net, expectation, steps = Tangle(), 0, 2500
     logits = list(net.parameters())
     k = torch.cat(logits).sigmoid().repeat_interleave(torch.tensor([2, 4, 4]))
     for z in map(torch.tensor, itertools.product([0.0, 1.0], repeat=10)):

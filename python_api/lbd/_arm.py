@@ -11,6 +11,7 @@ from lbd import _flips, _passes, _replay
 from lbd._batch_norm import Watch
 from lbd._credit import check_dimensions, check_sizes
 from lbd._losses import check_type
+from lbd._modules import all_modules
 from lbd._pairing import FirstPass, warn_if_unrepeatable
 from lbd._passes import Pass, Site
 from lbd_kernels._tokens import Recipient, attach_gap, write_flips
@@ -82,7 +83,7 @@ def arm_loss(
     if not paired:
         return _single_step(model, closure, estimator)
 
-    modules = _replay.all_modules(model)
+    modules = all_modules(model)
     _replay.refuse_lazy("arm_loss", model, modules)
     if estimator == "flip":
         return _flip_step(model, modules, closure, int(every))
@@ -164,7 +165,7 @@ def _flip_step(model: nn.Module, modules: list[nn.Module], closure: _Closure, ev
     watch.report(sites, losses)
 
     learning = [site for site in sites if site.token is not None]
-    flips = _flips.choose(learning, losses.numel(), _flips.generator_for(start.rngs.values()))
+    flips = _flips.choose(learning, losses.numel(), start.rngs.values())
 
     def run_again(state: _replay.State, draws: list[Tensor]) -> tuple[list[Site], Tensor]:
         extra = Pass("flip", extra=True, draws=draws)

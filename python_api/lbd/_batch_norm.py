@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lbd._layers import name_in
+from lbd._modules import name_in
 from lbd._passes import Pass, Site
 
 _warned: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -70,7 +70,8 @@ class Watch:
                 self.watching = bool(expected) and (self.watching or expected != credited)
 
     def __enter__(self) -> "Watch":
-        found, ordinary, seen = self.found, self.ordinary, set[Any]()
+        found, ordinary = self.found, self.ordinary
+        seen: set[Any] = set()
 
         def hook(module: nn.Module, args: tuple[Any, ...]) -> None:
             # A compiled graph cannot be walked, so there the order of the calls has to do.

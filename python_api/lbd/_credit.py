@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from lbd._batch_norm import using_batch_statistics
-from lbd._layers import name_in
 from lbd._losses import misfit
 from lbd._modes import eagerly, modes
+from lbd._modules import name_in
 from lbd._passes import Pass, Site
 from lbd._replay import traceless
 from lbd._sharding import world_size

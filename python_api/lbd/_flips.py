@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from lbd._passes import Site
+from lbd._uncompiled import uncompiled
 from lbd_kernels._call import rank
 from lbd_kernels._picking import LEVELS, row_length
 
@@ -26,7 +27,7 @@ class Flips(NamedTuple):
     weight: int  # One over an entry's chance of being chosen, were that pick uniform.
 
 
-def generator_for(rng_states: Iterable[Tensor]) -> np.random.Generator:
+def _generator(rng_states: Iterable[Tensor]) -> np.random.Generator:
     """Return a generator that follows torch's seed and advances with its generators.
 
     Drawing from those would change the next step's masks, and reading a key would wait for a GPU.
@@ -47,8 +48,10 @@ def _draw(site: Site, groups: int, chosen: np.ndarray, rng: np.random.Generator)
     return torch.from_numpy(draws).to(site.key.device, non_blocking=True)
 
 
-def choose(sites: Sequence[Site], batch: int, rng: np.random.Generator) -> list[Flips]:
-    """Return the flips of each site, for ``batch`` losses."""
+@uncompiled
+def choose(sites: Sequence[Site], batch: int, rng_states: Iterable[Tensor]) -> list[Flips]:
+    """Return the flips of each site, for ``batch`` losses. They depend on torch's RNG states."""
+    rng = _generator(rng_states)
     candidates = [i for i, site in enumerate(sites) if site.layout.numel]
     apart = [
         i

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from lbd._layers import BernoulliDropout, name_in
-from lbd._replay import all_modules
+from lbd._layers import BernoulliDropout
+from lbd._modules import all_modules, name_in
 from lbd._sharding import is_sharded, shard_like, split_dims, sum_over_ranks, whole
 from lbd._variational import VariationalLayer, variational_layers
 from lbd_kernels._variational_kl import Constants, variational_kl

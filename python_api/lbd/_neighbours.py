@@ -55,6 +55,8 @@ def gather(
 def for_kernels(x: Tensor, fused: Fused) -> tuple[Tensor, Fused]:
     """Cast to the dtypes that the backends take. The output gets the residual's."""
     activation, bias, bias_dim, residual = fused
+    if residual is x:  # torch.compile cannot give a function one tensor twice.
+        residual = x.view_as(x)
     if residual is not None and residual.dtype != x.dtype:
         residual = residual.to(torch.promote_types(x.dtype, residual.dtype))
         x = x.double() if residual.dtype == torch.float64 else x

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from lbd._conversion.tree import Tree
-from lbd._layers import BernoulliDropout, name_in
+from lbd._layers import BernoulliDropout
 from lbd._modes import eagerly, modes, no_fast_path
+from lbd._modules import name_in
 from lbd._neighbours import without_noise
 from lbd._prediction import Accumulator, Prediction
 from lbd._replay import rng_states

@@ -10,21 +10,10 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from lbd._layers import BernoulliDropout, name_in
+from lbd._layers import BernoulliDropout
+from lbd._modules import name_in
 
 _CPU = torch.device("cpu")
-
-
-def all_modules(model: nn.Module) -> list[nn.Module]:
-    """Return ``model.modules()`` in another order, several times sooner: it builds no names."""
-    modules, seen = [model], {id(model), id(None)}
-    for module in modules:
-        children: Any = module._modules
-        for child in children.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)
-    return modules
 
 
 def _accelerators(modules: Sequence[nn.Module]) -> set[torch.device]:

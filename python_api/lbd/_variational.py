@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.common_types import _size_1_t, _size_2_t
 
-from lbd._layers import NARROW, check_number, forgive_missing, warn_narrowed
+from lbd._modules import NARROW, check_number, forgive_missing, warn_narrowed
 from lbd_kernels import _variational_linear
 from lbd_kernels._sampling import sample
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lbd._layers import BernoulliDropout, LearnableDropout, check_number
+from lbd._layers import BernoulliDropout, LearnableDropout
+from lbd._modules import check_number
 from lbd._neighbours import without_noise
 from lbd_kernels._options import Fused
 

@@ -18,7 +18,7 @@ from lbd._conversion.sites import (
     variational_sites,
 )
 from lbd._conversion.tree import Selector, Tree, selectors
-from lbd._layers import check_number
+from lbd._modules import check_number
 from lbd._variational import VariationalLinear
 
 _LAYER_OPTIONS: dict[str, dict[str, Any]] = {

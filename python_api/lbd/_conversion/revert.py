@@ -7,7 +7,8 @@ from lbd._conversion import swap
 from lbd._conversion.install import check_model
 from lbd._conversion.report import ConversionReport
 from lbd._conversion.tree import Tree
-from lbd._layers import BernoulliDropout, name_in
+from lbd._layers import BernoulliDropout
+from lbd._modules import name_in
 from lbd._variational import TransposedVariationalLinear, VariationalLayer
 
 

@@ -18,8 +18,8 @@ from lbd._layers import (
     LearnableDropout1d,
     LearnableDropout2d,
     LearnableDropout3d,
-    name_in,
 )
+from lbd._modules import name_in
 from lbd._variational import (
     TransposedVariationalLinear,
     VariationalConv1d,

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lbd._conversion import swap
-from lbd._layers import BernoulliDropout, name_in
+from lbd._layers import BernoulliDropout
+from lbd._modules import name_in
 from lbd._variational import TransposedVariationalLinear, VariationalLayer, in_format_of
 
 _HOOKS = (

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 import lbd
 from lbd._arm import UNBIASED, check_every
-from lbd._layers import BernoulliDropout, check_number
+from lbd._layers import BernoulliDropout
+from lbd._modules import check_number
 from lbd._variational import VariationalLayer
 from lbd.integrations import _example_losses
 from lbd.integrations._fsdp import keep_float32

@@ -1,0 +1,56 @@
+"""Small tools that lbd's layers, and the functions that take a model, have in common."""
+
+import numbers
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+NARROW = (torch.bfloat16, torch.float16)
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """Return ``model.modules()`` in another order, several times sooner: it builds no names."""
+    modules, seen = [model], {id(model), id(None)}
+    for module in modules:
+        children: Any = module._modules
+        for child in children.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
+def check_number(name: str, value: Any) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise TypeError(
+            f"{name} must be one number, but got {type(value).__name__}. "
+            "For a different value per feature, edit the layer's tensors after building it."
+        )
+    return float(value)
+
+
+def name_in(model: nn.Module, module: nn.Module) -> str:
+    """Name a module for an error message."""
+    path = next((name for name, other in model.named_modules() if other is module), "")
+    return f"{type(module).__name__} {path!r}" if path else type(module).__name__
+
+
+def warn_narrowed(name: str, parameter: Tensor) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"An lbd layer's {name} has been cast to {parameter.dtype}, which rounds its rates. "
+            "Under FSDP2, call lbd.integrations.keep_float32(model) after fully_shard.",
+            stacklevel=1,
+        )
+
+
+def forgive_missing(keys: list[str], missing_keys: list[str]) -> bool:
+    """Take a layer's own keys off the list if all are on it, as with a plain model's checkpoint."""
+    plain = all(key in missing_keys for key in keys)
+    if plain:
+        missing_keys[:] = [key for key in missing_keys if key not in keys]
+    return plain
