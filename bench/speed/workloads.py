@@ -51,7 +51,7 @@ WORKLOADS = {
     MLP: mlp(784, 640, 640, 10, batch=256),
     SMALL_MLP: mlp(13, 50, 50, 10, batch=32),
     "VGG19, 32 x 32, batch 32": Workload(Vgg19, partial(_labelled, (3, 32, 32), 10), 32),
-    "FC-DenseNet-103, 96 x 128, batch 1": Workload(FcDenseNet, _scenes, 1),
+    "FC-DenseNet-103, 96 x 128, batch 1": Workload(FcDenseNet, _scenes, 1, every=4),
     f"SIVAE, {_ITEMS:,} items, batch 100": Workload(
         partial(Sivae, items=_ITEMS), _interactions, 100
     ),
