@@ -66,10 +66,16 @@ def draw_key(x: Tensor, backend: Backend | None) -> Tensor:
     torch.compile and CUDA graphs treat it as they treat any other noise. The rank is subtracted,
     so that processes with one seed draw different noise.
     """
-    shift = rank()
-    if backend is not None and x.is_cpu:  # The same draw, a twentieth of a small call sooner.
-        return torch.empty_like(_CPU_KEY).random_(-shift, _KEYS - shift)
-    return torch.randint(-shift, _KEYS - shift, (), device=x.device)
+    if backend is not None and x.is_cpu:
+        return draw_cpu_key()
+    return torch.randint(-rank(), _KEYS - rank(), (), device=x.device)
+
+
+def draw_cpu_key() -> Tensor:
+    """Make the same draw as ``torch.randint``, a twentieth of a small call sooner."""
+    if _DISTRIBUTED and dist.group.WORLD is not None:
+        return torch.empty_like(_CPU_KEY).random_(-rank(), _KEYS - rank())
+    return torch.empty_like(_CPU_KEY).random_(_KEYS)
 
 
 def _is_traced(fused: Fused) -> bool:

@@ -6,7 +6,6 @@ import torch
 import lbd
 from lbd._layers import BernoulliDropout
 from lbd_kernels import _shortcut
-from lbd_kernels._backends.eager import ReferenceBackend
 
 LAYERS = {
     "frozen": {"learn": False, "num_features": 5, "dim": 1},
@@ -32,9 +31,9 @@ def both_routes(layer, x, upstream, **options):
 
 
 @pytest.mark.parametrize("kind", LAYERS)
-def test_on_every_backend(device, dtype, kind):
-    layer = lbd.LearnableDropout(0.3, device=device, **LAYERS[kind])
-    x, upstream = (torch.randn(3, 7, 5, dtype=dtype, device=device).mT for _ in range(2))
+def test_on_every_instruction_set(cpu_device, dtype, kind):
+    layer = lbd.LearnableDropout(0.3, **LAYERS[kind])
+    x, upstream = (torch.randn(3, 7, 5, dtype=dtype).mT for _ in range(2))
     both_routes(layer, x.requires_grad_(), upstream)
 
 
@@ -57,7 +56,7 @@ def test_it_follows_changes_to_the_layer_and_the_backend():
     layer, x = lbd.LearnableDropout(0.3), torch.randn(4, 6, requires_grad=True)
     assert [took_it(layer(x)) for _ in range(2)] == [False, True]
     with lbd.use_backend("reference"):
-        assert isinstance(layer(x).grad_fn.plan.backend, ReferenceBackend)
+        assert not took_it(layer(x))
     assert not took_it(layer(x[:, ::2]))
     layer(x.repeat(1, 2))
     assert layer.feature_count == 12

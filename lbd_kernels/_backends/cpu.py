@@ -2,7 +2,9 @@
 
 import ctypes
 import sys
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from lbd_kernels._layout import Layout
 from lbd_kernels._options import ACTIVATIONS, ESTIMATORS, Evidence, Fused
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_ONE_PASS = ESTIMATORS["one-pass"]
 
 
 def _find_parallel_for() -> int:
@@ -112,6 +115,36 @@ class CpuBackend:
             0 if weight is None else weight.data_ptr(),
             fused and _neighbours(fused, layout),
         )
+
+    def bind(self, layout: Layout, dtype: torch.dtype) -> tuple[Any, Any]:
+        """Return the plain forward and the one-pass backward, with most of their arguments set."""
+        lead = self._number, _PARALLEL_FOR, layout, _DTYPES[dtype], _DTYPES[dtype]
+        sweep, sweep_back = (
+            partial(kernel, *lead) for kernel in (native.dropout_forward, native.dropout_backward)
+        )
+
+        def forward(key: Tensor, logit_or_address: float, x: Tensor, y: Tensor) -> None:
+            sweep(key.data_ptr(), logit_or_address, x.data_ptr(), y.data_ptr(), 0, 0, None)
+
+        def backward(
+            key: Tensor, logit: Tensor, grad_logit: Tensor, grad_y: Tensor, x: Tensor, grad_x: Any
+        ) -> None:
+            sweep_back(
+                key.data_ptr(),
+                logit.data_ptr(),
+                grad_logit.data_ptr(),
+                0,
+                grad_y.data_ptr(),
+                x.data_ptr(),
+                0 if grad_x is None else grad_x.data_ptr(),
+                _ONE_PASS,
+                0,
+                0,
+                0,
+                None,
+            )
+
+        return forward, backward
 
     def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:
         native.sample_forward(*self._sampling(mean, variance, key, y))
