@@ -44,8 +44,8 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
 def keep_freed_memory() -> None:
     """Stop glibc from returning freed tensors to the system, for the rest of this process.
 
-    Faulting them back in took up to a third of a large step, in amounts that depended on which
-    contender had run before.
+    Faulting them back in can take a quarter of a large step and most of a layer's call, in amounts
+    that depend on which contender ran before.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # From malloc.h.
