@@ -55,9 +55,10 @@ def _run(
         return out.setdefault(name, torch.full_like(like, torch.nan))
 
     key = torch.tensor(-0x3A5F_1D2C_4B6E_7988, device=x.device)
-    rows, row_length = torch.arange(layout.examples), layout.channels or layout.example_stride
-    flips = torch.where(rows % 3 == 1, -1, rows * row_length + rows % row_length).to(x.device)
-    bias = torch.linspace(-0.5, 0.5, x.shape[1], dtype=logit.dtype).to(x.device)
+    rows = torch.arange(layout.examples, device=x.device)
+    row_length = layout.channels or layout.example_stride
+    flips = torch.where(rows % 3 == 1, -1, rows * row_length + rows % row_length)
+    bias = torch.linspace(-0.5, 0.5, x.shape[1], dtype=logit.dtype, device=x.device)
     forward = functools.partial(backend.dropout_forward, x, logit, key, layout)
     backward = functools.partial(backend.dropout_backward, grad_y, x, logit, key, layout)
 

@@ -43,7 +43,8 @@ def plan(
     if not hasattr(backend, "bind") or layout.strides != strides or layout.numel < 2:
         return None
     saved = Saved(layout, backend, fixed_logit, "one-pass", dtype, None, 0)
-    return saved, *backend.bind(layout, dtype)
+    forward_kernel, backward_kernel = backend.bind(layout, dtype)
+    return saved, forward_kernel, backward_kernel
 
 
 class _Dropout(Function):

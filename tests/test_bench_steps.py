@@ -135,7 +135,9 @@ def test_peak_memory_counts_what_is_held_at_once():
 
 
 @pytest.mark.parametrize("who", ["lbd one pass", "lbd ARM", "lbd flip"])
-def test_memory_follows_the_batch_and_steps_leave_nothing_behind(who):
+def test_memory_follows_the_batch_and_steps_leave_nothing_behind(who, monkeypatch):
+    # Lightning sets this, and a CUDA build of torch with no GPU then leaves cycles in each step.
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
     small, large = (
         contenders.steps(workloads.mlp(13, 50, 50, 10, batch=n), contenders.available([who]), CPU)
         for n in (32, 320)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lbd
+from lbd_kernels import _dispatch
 from parity import nonzero
 
 # Shape, the bias's dimension, order in memory, channel masks.
@@ -135,7 +136,9 @@ def test_activations_over_their_whole_range(device, activation):
         h = x if fused else getattr(F, activation)(x.double()).float()
         y = lbd.functional.dropout(h, logit, activation=activation if fused else None)
         results.append((y, torch.autograd.grad(y.sum(), x)))
-    torch.testing.assert_close(*results, rtol=3e-7, atol=5e-7, equal_nan=True)
+    # The reference uses torch's float32 GELU, whose error depends on the processor.
+    atol = 2e-6 if _dispatch.select(device, x.dtype)[0] == "reference" else 5e-7
+    torch.testing.assert_close(*results, rtol=3e-7, atol=atol, equal_nan=True)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

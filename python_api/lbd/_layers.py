@@ -85,7 +85,7 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
     """Dropout with binary masks and a rate that trains. The identity in ``eval()``.
 
     Inside :func:`arm_loss` the rate gets an unbiased gradient. Under a plain ``backward()``
-    it gets the one-pass gradient, which is cheaper, far less noisy, and somewhat biased.
+    it gets the one-pass gradient, which is cheaper, far less noisy, and biased.
 
     Args:
         p: The starting chance of dropping an element, as in ``nn.Dropout``.

@@ -107,7 +107,7 @@ def batch_size_source(node: object) -> fx.Node | None:
 def _is_shape(node: fx.Node) -> bool:
     if node.op == "call_method":
         return node.target == "size" and _argument(node, 1, "dim") is None
-    return node.target is getattr and node.args[1] == "shape"
+    return node.target is getattr and bool(node.args[1] == "shape")
 
 
 def reads_only_batch_size(node: fx.Node) -> bool:
