@@ -1,4 +1,4 @@
-# Each target makes the environment that it needs, in $(VENV).
+# Each target but gpu makes the environment that it needs, in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
@@ -7,7 +7,7 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*/*)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench gpu gpu-audit audit-triton-3.6 clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m lbd demo
@@ -23,12 +23,26 @@ lint: $(VENV)/.extra-dev
 bench: $(VENV)/.extra-bench
 	$(BIN)/python -m bench $(ARGS)
 
+# In the caller's own environment, which has a GPU build of torch. It needs no network.
+gpu:
+	PYTHONPATH=python_api$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m bench gpu $(ARGS)
+
+gpu-audit: $(VENV)/.extra-dev audit-triton-3.6
+	$(BIN)/python -m bench gpu-audit
+
+audit-triton-3.6: $(VENV)/.extra-dev $(VENV)/triton-3.6/.installed
+	PYTHONPATH=$(VENV)/triton-3.6 $(BIN)/python -m bench gpu-audit --only triton --out bench-out/triton-3.6
+
 clean:
 	rm -rf $(VENV) build dist *.egg-info lbd_kernels/*.so
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	touch $@
+
+$(VENV)/triton-3.6/.installed: $(VENV)/.torch
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) 'triton==3.6.*'
 	touch $@
 
 # The build goes on without a compiler, so a stale binary must not outlive a failed one.

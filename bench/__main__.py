@@ -16,6 +16,8 @@ COMMANDS = {
     "scaling": ("bench.speed.scaling", "a step at ten times the batch, and memory over many steps"),
     "estimators": ("bench.estimators.command", "bias, variance and cost of the rates' gradients"),
     "variational": ("bench.speed.variational", "sampling, the KL and LeNets, beside eager PyTorch"),
+    "gpu": ("bench.gpu.command", "every check and timing that needs a GPU, within ten minutes"),
+    "gpu-audit": ("bench.audit.command", "the GPU kernels' machine code; it needs no GPU"),
     "uci": ("bench.papers.uci", "regression on eight UCI sets (Boluki et al. 2020, Table 1)"),
     "vd-ard": ("bench.papers.vd_ard", "sparse linear models and LeNets (Molchanov et al. 2016)"),
 }

@@ -59,14 +59,17 @@ def _commit() -> str:
         return "unknown"
 
 
-def environment(device: torch.device) -> dict[str, str]:
+def versions(device: torch.device) -> dict[str, str]:
     return {
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
-        "backend": lbd.backend(device),
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "commit": _commit(),
     }
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    return versions(device) | {"backend": lbd.backend(device)}
 
 
 def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
@@ -81,17 +84,26 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
 
 
+def stamp(machine: dict[str, str]) -> str:
+    labels = {"backend": "backend", "torch": "torch", "triton": "Triton", "python": "Python"}
+    parts = [f"{label} {machine[key]}" for key, label in labels.items() if key in machine]
+    return f"Measured on {machine['hardware']}; {'; '.join(parts)}; commit {machine['commit']}."
+
+
+def write_text(
+    out: Path, name: str, machine: dict[str, str], text: str, data: dict[str, Any]
+) -> None:
+    """Print ``text``, and write ``name``.md and .json."""
+    (out / f"{name}.md").write_text(text + "\n", encoding="utf-8")
+    document = {"format": FORMAT, "benchmark": name, "environment": machine, **data}
+    (out / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+    print(f"{text}\n\nWrote {out / name}.md and .json")
+
+
 def write(
     out: Path, name: str, machine: dict[str, str], text: str, data: dict[str, Any], figure: "Figure"
 ) -> None:
-    """Print ``text``, and write ``name``.md, .json and .png."""
-    stamp = (
-        "{hardware}; backend {backend}; torch {torch}; Python {python}; commit {commit}."
-    ).format(**machine)
-    text = f"{text}\n\nMeasured on {stamp}\n"
-    print(text)
-    (out / f"{name}.md").write_text(text, encoding="utf-8")
-    document = {"format": FORMAT, "benchmark": name, "environment": machine, **data}
-    (out / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+    """As :func:`write_text`, with the machine's stamp and a plot."""
+    write_text(out, name, machine, f"{text}\n\n{stamp(machine)}", data)
     figure.savefig(out / f"{name}.png", dpi=100)
-    print(f"Wrote {out / name}.md, .json and .png")
+    print(f"Wrote {out / name}.png")

@@ -63,12 +63,14 @@ def draw_key(x: Tensor, backend: Backend | None) -> Tensor:
     """Draw the key of the noise for ``x``.
 
     It comes from torch's generator, outside the op, so that seeding, checkpointing,
-    torch.compile and CUDA graphs treat it as they treat any other noise. The rank is subtracted,
-    so that processes with one seed draw different noise.
+    torch.compile and CUDA graphs treat it as they treat any other noise. One seed gives every
+    process and every GPU the same numbers, and ARM needs independent masks, so the rank and the
+    device's index shift the key.
     """
     if backend is not None and x.is_cpu:
         return draw_cpu_key()
-    return torch.randint(-rank(), _KEYS - rank(), (), device=x.device)
+    shift = rank() + (x.device.index or 0) * 2**32
+    return torch.randint(-shift, _KEYS - shift, (), device=x.device)
 
 
 def draw_cpu_key() -> Tensor:

@@ -1,5 +1,6 @@
 """Which backend runs a tensor."""
 
+import ctypes
 import functools
 import os
 import warnings
@@ -10,7 +11,7 @@ from lbd_kernels._backends import Backend
 from lbd_kernels._backends.eager import ReferenceBackend
 from lbd_kernels._check import KERNEL_DTYPES, QUICK_CASES, first_fault
 
-NAMES = ("cpu", "triton", "reference")
+NAMES = ("cpu", "triton", "cuda", "reference")
 
 _chosen: str | None = None
 
@@ -38,7 +39,31 @@ def load(name: str) -> Backend:
                 f"Triton did not load ({error}). Install the version that your torch asks for."
             ) from error
         return TritonBackend()
-    return ReferenceBackend()
+    return _load_cuda() if name == "cuda" else ReferenceBackend()
+
+
+def _load_cuda() -> Backend:
+    from lbd_kernels._backends import cuda, cuda_build
+
+    if torch.version.hip or not torch.cuda.is_available():
+        raise Unavailable(
+            "The CUDA kernels need an NVIDIA GPU, and torch sees none. "
+            "Install a CUDA build of torch, or choose another backend."
+        )
+    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    try:
+        path = cuda_build.library(10 * major + minor for major, minor in capabilities)
+        library = ctypes.CDLL(str(path))
+    except cuda_build.BuildError as error:
+        raise Unavailable(str(error)) from error
+    except OSError as error:
+        raise Unavailable(f"The CUDA kernels did not load ({error}). Delete that file.") from error
+    return cuda.CudaBackend(library, torch._C._cuda_getCurrentRawStream)
+
+
+def capturing() -> bool:
+    """Whether this thread's work is going into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def interpreting() -> bool:
@@ -56,39 +81,51 @@ def _obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None
     ):
         return f"The {name} backend runs {runs_on} tensors, not {device.type}. Use such a device."
     if dtype not in KERNEL_DTYPES:
-        return f"The {name} kernels take float32, bfloat16 or float16, not {dtype}. Cast the input."
+        return f"The kernels take float32, bfloat16 or float16, not {dtype}. Cast the input."
+    if name != "cpu" and capturing():  # Raised, since it is no verdict to remember.
+        raise RuntimeError(
+            f"lbd checks its kernels at their first use in {dtype}, which a CUDA graph cannot "
+            "record. Run one step before capturing."
+        )
     try:
         backend = load(name)
     except Unavailable as error:
         return str(error)
-    if name == "triton" and (fault := first_fault(backend, device, dtype, QUICK_CASES)):
+    if name != "cpu" and (fault := first_fault(backend, device, dtype, QUICK_CASES)):
         return (
-            f"The Triton kernels failed their first-use check on {device} ({fault}). "
+            f"The {name} kernels failed their first-use check on {device} ({fault}). "
             "Run `python -m lbd check` for details."
         )
     return None
 
 
 @functools.cache
-def _warn_once(obstacle: str) -> None:
+def _warn_once(name: str, obstacles: str) -> None:
+    what = "CUDA kernels" if name == "cuda" else "pure-PyTorch reference, which is much slower"
     warnings.warn(
-        f"lbd is running its pure-PyTorch reference, which is much slower. {obstacle} "
-        'Or choose the reference, and silence this, with lbd.use_backend("reference").',
+        f"lbd is running its {what}. {obstacles} "
+        f'Or choose that backend, and silence this, with lbd.use_backend("{name}").',
         stacklevel=1,
     )
 
 
 @functools.cache
 def _select(chosen: str | None, device: torch.device, dtype: torch.dtype) -> tuple[str, Backend]:
-    name = chosen or ("triton" if device.type == "cuda" else "cpu")
-    if obstacle := _obstacle(name, device, dtype):
-        if chosen:
+    if chosen:
+        if obstacle := _obstacle(chosen, device, dtype):
             raise Unavailable(
-                f'lbd.use_backend("{name}") is in force and cannot be honoured. {obstacle} '
+                f'lbd.use_backend("{chosen}") is in force and cannot be honoured. {obstacle} '
                 "Or let lbd choose, with lbd.use_backend(None)."
             )
-        _warn_once(obstacle)
-        name = "reference"
+        return chosen, load(chosen)
+    kernels = ("triton", "cuda") if device.type == "cuda" else ("cpu",)
+    obstacles = []
+    for name in (*kernels, "reference"):
+        if (obstacle := _obstacle(name, device, dtype)) is None:
+            break
+        obstacles.append(obstacle)
+    if obstacles:
+        _warn_once(name, " ".join(dict.fromkeys(obstacles)))
     return name, load(name)
 
 

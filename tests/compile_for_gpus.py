@@ -36,7 +36,7 @@ def compile_only(kernel, *args, grid, warmup, **kwargs):
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     launch, triton.JITFunction.run = triton.JITFunction.run, compile_only
-    launcher._FEWEST_PROGRAMS = 1  # Take the looping form, as large tensors do.
+    launcher.tiling.FEWEST_BLOCKS = 1  # Take the looping form, as large tensors do.
     for i, case in enumerate((*_check.QUICK_CASES[:3], _check.CASES[-2])):
         x = torch.empty_permuted(case.shape, case.order or tuple(range(len(case.shape))))
         layout = _layout.make_plan(case.shape, x.stride(), case.logit_shape, case.channels).layout

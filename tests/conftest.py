@@ -1,3 +1,4 @@
+import ctypes
 import importlib.util
 import os
 import subprocess
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from lbd_kernels import _dispatch, _shortcut
+from lbd_kernels._backends.cuda import CudaBackend
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
@@ -16,6 +18,20 @@ os.environ.pop("PYTEST_XDIST_WORKER", None)  # It would turn off the benchmarks'
 
 ROOT = Path(__file__).parent.parent
 INSTRUCTION_SETS = ["avx512", "avx512-emulated", "avx2", "portable"]
+BACKENDS = ["reference", *INSTRUCTION_SETS, "triton", "cuda", "cuda-emulated"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", choices=BACKENDS, help="only the tests of this")
+
+
+def pytest_collection_modifyitems(config, items):
+    def backend(item):
+        given = getattr(item, "callspec", None)
+        return given and (given.params.get("device") or given.params.get("quick_device"))
+
+    if chosen := config.getoption("backend", None):
+        items[:] = [item for item in items if backend(item) in chosen]
 
 
 def import_torchvision():
@@ -61,8 +77,28 @@ def emulated_extension(tmp_path_factory):
     return importlib.util.module_from_spec(importlib.util.spec_from_file_location("_C", path))
 
 
+@pytest.fixture(scope="session")
+def cuda_on_host(tmp_path_factory):
+    """The library of csrc/cuda, built for the host: see cuda_on_host/. If AddressSanitizer has been
+    preloaded, it is built for that.
+    """
+    path, shim = tmp_path_factory.mktemp("cuda") / "kernels.so", ROOT / "tests/cuda_on_host"
+    flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+    flags += ["-O1", "-fsanitize=alignment", "-fno-sanitize-recover"]  # As a GPU would, stop.
+    if "asan" in os.environ.get("LD_PRELOAD", ""):
+        flags += ["-O0", "-fsanitize=address,undefined"]
+    sources = ["-xc++", *ROOT.glob("csrc/cuda/*.cu"), shim / "grid.cpp"]
+    env = os.environ | {"LD_PRELOAD": ""}
+    subprocess.run(["c++", *flags, f"-I{shim}", *sources, "-o", path], check=True, env=env)
+    return ctypes.CDLL(str(path))
+
+
 def _load(request, monkeypatch):
     name = request.param
+    if name == "cuda-emulated":
+        return CudaBackend(request.getfixturevalue("cuda_on_host"), lambda device: 0)
+    if name == "cuda" and (torch.version.hip or not torch.cuda.is_available()):
+        pytest.skip("needs an NVIDIA GPU")
     if name not in INSTRUCTION_SETS:
         if name == "triton" and not importlib.util.find_spec("triton"):
             missing("Triton is not installed")
@@ -86,19 +122,25 @@ def _load(request, monkeypatch):
 def _force(request, monkeypatch):
     backend = _load(request, monkeypatch)
     monkeypatch.setattr(_dispatch, "select", lambda device, dtype: (request.param, backend))
-    on_gpu = request.param == "triton" and torch.cuda.is_available()
+    on_gpu = request.param in ("triton", "cuda") and torch.cuda.is_available()
     return torch.device("cuda" if on_gpu else "cpu")
 
 
-@pytest.fixture(params=["reference", *INSTRUCTION_SETS, "triton"])
+@pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch):
     """Route every call to one backend, and give the device that it runs on."""
     return _force(request, monkeypatch)
 
 
+@pytest.fixture(params=[*INSTRUCTION_SETS, "cuda", "cuda-emulated"])
+def quick_device(request, monkeypatch):
+    """As `device`, for many large cases. Triton would interpret or compile each for too long."""
+    return _force(request, monkeypatch)
+
+
 @pytest.fixture(params=INSTRUCTION_SETS)
 def cpu_device(request, monkeypatch):
-    """As `device`, for the C++ kernels alone: they are quick enough for large cases."""
+    """As `device`, for the C++ kernels alone."""
     return _force(request, monkeypatch)
 
 

@@ -7,7 +7,7 @@ all backends share.
 import torch
 
 import lbd
-from lbd_kernels import reference
+from lbd_kernels import _autograd, _call, reference
 
 
 def next_key(device="cpu"):
@@ -68,3 +68,26 @@ def assert_parity(x, logit_shape, channels=False, upstream=None):
         want = want.view(logit_shape)
         assert ((actual - want).abs() <= 2e-6 * (size + want.abs())).all()
     return y
+
+
+def assert_the_last_rows(rows, channels, device="cpu"):
+    """Check the end of a tensor with rows of 2^20 elements. The whole may be too large."""
+    width = 2**20
+    x = torch.zeros(rows, 4, width // 4, dtype=torch.bfloat16, device=device)
+    tail = x[-2:].copy_(nonzero((2, 4, width // 4)))
+    logit = torch.randn((4,) if channels else (4, 1), device=device, requires_grad=True)
+    gap, key = torch.cat([torch.zeros(rows - 2), torch.randn(2)]).to(device), next_key(device)
+    each = 4 if channels else width
+    u = reference.uniforms(key, 2 * each, start=(rows - 2) * each).view(2, 4, -1)
+    operands = tail.double(), logit.detach().view(4, 1), u
+
+    # Not dropout_pair, which would need a third such tensor.
+    y, token = _autograd.dropout_with_token(
+        x.requires_grad_(), _call.prepare(x, logit, (4, 1), channels, "arm")
+    )
+    assert_masked_alike(y[-2:].detach(), reference.dropout_forward(*operands))
+    y.untyped_storage().resize_(0)
+    grad_x, arm = torch.autograd.grad([y, token], [x, logit], [x.detach(), gap])
+    want_x, want = reference.dropout_backward(operands[0], *operands, gap=gap[-2:, None, None])
+    assert_masked_alike(grad_x[-2:], want_x)
+    torch.testing.assert_close(arm.double().view(4, 1), want, rtol=1e-4, atol=0)

@@ -2,13 +2,14 @@
 
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import lbd
 from lbd.__main__ import main
-from lbd_kernels import _check, _dispatch
+from lbd_kernels import _call, _check, _dispatch
 from lbd_kernels._backends.eager import ReferenceBackend
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -62,7 +63,7 @@ def test_use_backend_as_a_statement_and_as_a_block():
     assert lbd.backend() == "cpu"
     lbd.use_backend("reference")
     assert lbd.backend() == "reference"
-    with pytest.raises(ValueError, match=r"Unknown backend 'fast'.*'cpu', 'triton', 'reference'"):
+    with pytest.raises(ValueError, match=r"Unknown backend 'fast'.*'cpu', 'triton', 'cuda'"):
         lbd.use_backend("fast")
     assert lbd.backend() == "reference"
 
@@ -120,24 +121,48 @@ def test_the_check_finds_a_fault_and_leaves_the_rng_alone(fault):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("fault", [None, "ARM"])
-def test_a_gpu_backend_is_checked_at_first_use(monkeypatch, fault):
-    checks = []
+@pytest.mark.parametrize("faulty", [0, 1, 2])
+def test_a_gpu_gets_the_first_backend_that_passes_at_first_use(monkeypatch, faulty):
+    checks, order = [], ["triton", "cuda", "reference"]
 
     def check_on_the_cpu(backend, device, dtype, cases):
         checks.append(device)
-        return _check.first_fault(Faulty(fault), CPU, dtype, cases)
+        return _check.first_fault(backend, CPU, dtype, cases)
 
     monkeypatch.setattr(_dispatch, "first_fault", check_on_the_cpu)
-    monkeypatch.setattr(_dispatch, "load", lambda name: Faulty(fault))
-    if fault:
-        with pytest.warns(UserWarning, match="failed their first-use check.*ARM is off"):
-            assert _dispatch.select(GPU, torch.float32)[0] == "reference"
-        with lbd.use_backend("triton"), pytest.raises(RuntimeError, match="first-use check"):
+    monkeypatch.setattr(_dispatch, "load", lambda n: Faulty("ARM" if n in order[:faulty] else None))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [_dispatch.select(GPU, torch.float32)[0] for _ in range(2)] == [order[faulty]] * 2
+    assert [str(w.message).count("ARM is off") for w in caught] == [faulty] * bool(faulty)
+    for name in order[:faulty]:
+        with lbd.use_backend(name), pytest.raises(RuntimeError, match="first-use check"):
             _dispatch.select(GPU, torch.float32)
-    else:
-        assert [_dispatch.select(GPU, torch.float32)[0] for _ in range(2)] == ["triton"] * 2
-    assert checks == [GPU]
+    assert checks == [GPU] * min(faulty + 1, 2)
+
+
+def test_a_graph_cannot_record_the_first_use_check_or_flips_choice(monkeypatch):
+    monkeypatch.setattr(_dispatch, "first_fault", lambda *args: None)
+    monkeypatch.setattr(_dispatch, "load", lambda name: Faulty(None))
+    drop = lbd.LearnableDropout()
+    with monkeypatch.context() as capture:
+        capture.setattr(torch.cuda, "is_initialized", lambda: True)
+        capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        with pytest.raises(RuntimeError, match="Run one step before capturing"):
+            _dispatch.select(GPU, torch.float32)
+        with pytest.raises(RuntimeError, match="same entries in every replay"):
+            lbd.arm_loss(drop, lambda: drop(torch.ones(3)), estimator="flip")
+    assert _dispatch.select(GPU, torch.float32)[0] == "triton"
+
+
+def test_two_gpus_with_one_seed_draw_different_keys(monkeypatch):
+    randint, keys = torch.randint, []
+    monkeypatch.setattr(torch, "randint", lambda *args, device: randint(*args))
+    for index in (0, 1, 0):
+        torch.manual_seed(1)
+        x = SimpleNamespace(is_cpu=False, device=torch.device("cuda", index))
+        keys.append(_call.draw_key(x, None))
+    assert keys[2] == keys[0] != keys[1]
 
 
 def test_the_first_use_check_passes_on_triton_under_autocast_and_inference_mode():

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import lbd
-from lbd_kernels import _autograd, _call, _dispatch, reference
-from parity import assert_masked_alike, next_key, nonzero
+from lbd_kernels import _dispatch, reference
+from parity import assert_the_last_rows, next_key, nonzero
 
 
 @pytest.mark.parametrize(
@@ -51,22 +51,4 @@ def _free_gigabytes():
 def test_more_than_2_to_the_31_elements(channels):
     if _dispatch.select(torch.device("cpu"), torch.bfloat16)[0] != "cpu":
         pytest.skip("the C++ kernels are not built")
-    rows, width = 2**11 + 3, 2**20
-    x = torch.zeros(rows, 4, width // 4, dtype=torch.bfloat16)
-    tail = x[-2:].copy_(nonzero((2, 4, width // 4)))
-    logit = torch.randn((4,) if channels else (4, 1), requires_grad=True)
-    gap, key = torch.cat([torch.zeros(rows - 2), torch.randn(2)]), next_key()
-    each = 4 if channels else width
-    u = reference.uniforms(key, 2 * each, start=(rows - 2) * each).view(2, 4, -1)
-    operands = tail.double(), logit.detach().view(4, 1), u
-
-    # Not dropout_pair, which would need a third such tensor.
-    y, token = _autograd.dropout_with_token(
-        x.requires_grad_(), _call.prepare(x, logit, (4, 1), channels, "arm")
-    )
-    assert_masked_alike(y[-2:].detach(), reference.dropout_forward(*operands))
-    y.untyped_storage().resize_(0)
-    grad_x, arm = torch.autograd.grad([y, token], [x, logit], [x.detach(), gap])
-    want_x, want = reference.dropout_backward(operands[0], *operands, gap=gap[-2:, None, None])
-    assert_masked_alike(grad_x[-2:], want_x)
-    torch.testing.assert_close(arm.double().view(4, 1), want, rtol=1e-4, atol=0)
+    assert_the_last_rows(2**11 + 3, channels)

@@ -58,13 +58,13 @@ def test_against_the_reference(device, case, estimator, paired):
     assert_estimator_parity(x, logit_shape, channels, estimator, paired)
 
 
-def test_random_shapes_across_chunks_and_blocks(cpu_device, dtype):
+def test_random_shapes_across_chunks_and_blocks(quick_device, dtype):
     rng = random.Random(str(dtype))
     for _ in range(20):
         shape = (rng.choice([1, 2, 9]), rng.choice([1, 3, 40]), rng.choice([1, 7, 600]))
         channels, order = rng.random() < 0.4, rng.sample(range(3), 3)
         logit_shape = rng.choice([(), (shape[1], 1), (shape[0], 1, 1)])
-        x = nonzero(shape, dtype, order)
+        x = nonzero(shape, dtype, order, quick_device)
         assert_estimator_parity(x, logit_shape, channels, rng.choice(["disarm", "flip"]), True)
 
 

@@ -113,13 +113,13 @@ def test_16_bit_inputs(device, case, narrow, wide):
     assert_fused_parity(x, dim, channels, "bias gelu residual", wide=wide)
 
 
-def test_random_shapes_across_chunks_and_blocks(cpu_device):
+def test_random_shapes_across_chunks_and_blocks(quick_device):
     rng = random.Random(0)
     for _ in range(30):
         while not 1 < torch.Size(shape := rng.choices([1, 3, 49, 513, 4099], k=3)).numel() < 3e5:
             pass
         channels = rng.random() < 0.4
-        x = nonzero(tuple(shape), order=rng.sample(range(3), 3))
+        x = nonzero(tuple(shape), order=rng.sample(range(3), 3), device=quick_device)
         dim = 1 if channels else rng.randrange(3)
         features = rng.choice([None, shape[dim]])
         assert_fused_parity(x, dim, channels, "bias gelu residual", num_features=features)

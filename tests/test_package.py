@@ -39,6 +39,11 @@ def test_the_demo_runs_on_the_kernels_from_a_wheel(tmp_path):
     site = install(tmp_path)
     assert {path.name for path in site.iterdir() if "." not in path.name} == {"lbd", "lbd_kernels"}
     assert str(site) in python("-c", "import lbd_kernels._C as c; print(c)", cwd=site).stdout
+    code = "from lbd_kernels._backends.cuda_build import sources; print(sources())"
+    shipped = Path(python("-c", code, cwd=site).stdout.strip())
+    assert shipped.is_relative_to(site)
+    for part in ("common", "cuda"):  # The CUDA kernels are built from these, on first use.
+        assert set(os.listdir(shipped / part)) == set(os.listdir(ROOT / "csrc" / part))
     result = python("-m", "lbd", "demo", "--device", "cpu", cwd=site)
     assert "Backend: cpu" in result.stdout
     assert "Training by ARM" in result.stderr

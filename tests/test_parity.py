@@ -122,7 +122,7 @@ def test_logits_next_to_a_rounding_boundary_give_one_mask_everywhere(device):
     assert (scale > 0).float().mean() > 0.6
 
 
-def test_random_shapes_across_chunks_and_blocks(cpu_device, dtype):
+def test_random_shapes_across_chunks_and_blocks(quick_device, dtype):
     rng = random.Random(str(dtype))
     sizes = [1, 2, 3, 7, 8, 16, 49, 100, 511, 512, 513, 1031, 4096, 20011]
     for _ in range(40):
@@ -131,4 +131,4 @@ def test_random_shapes_across_chunks_and_blocks(cpu_device, dtype):
         channels = rng.random() < 0.4
         logit_shape = tuple(rng.choice([1, n]) for n in (shape[:2] if channels else shape))
         order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.5 else None
-        assert_parity(nonzero(tuple(shape), dtype, order), logit_shape, channels)
+        assert_parity(nonzero(tuple(shape), dtype, order, quick_device), logit_shape, channels)

@@ -18,7 +18,7 @@ on_triton = pytest.mark.parametrize("device", ["triton"], indirect=True)
 @pytest.fixture
 def long_programs(monkeypatch):
     """Tile small tensors as large ones are tiled."""
-    monkeypatch.setattr(launcher, "_FEWEST_PROGRAMS", 1)
+    monkeypatch.setattr(launcher.tiling, "FEWEST_BLOCKS", 1)
     for name in ("_element_tiling", "_channel_tiling"):
         monkeypatch.setattr(launcher, name, getattr(launcher, name).__wrapped__)
 

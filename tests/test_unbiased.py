@@ -51,14 +51,14 @@ def exact_gradient(net, x, y):
     return torch.cat(torch.autograd.grad(expectation, net.logits))
 
 
-def errors(objective, copies=COPIES, steps=STEPS):
+def errors(objective, copies=COPIES, steps=STEPS, device="cpu"):
     """Return the mean gradient's error in standard errors, and as a share of the gradient."""
     net, x, y = Net(), torch.randn(3, 2), torch.randn(3)
     exact = exact_gradient(net, x, y)
-    x, y = x.repeat(copies, 1), y.repeat(copies)
+    net, x, y = net.to(device), x.repeat(copies, 1).to(device), y.repeat(copies).to(device)
     samples = torch.stack(
         [torch.cat(torch.autograd.grad(objective(net, x, y), net.logits)) for _ in range(steps)]
-    )
+    ).cpu()
     error = samples.mean(0) - exact
     return (error / (samples.std(0) / steps**0.5)).abs().max(), error.norm() / exact.norm()
 

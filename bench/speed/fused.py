@@ -45,7 +45,7 @@ def _around(
     return y if residual is None else y + residual
 
 
-def _contenders(case: Case, device: torch.device, compiled: bool) -> timing.Contenders:
+def contenders(case: Case, device: torch.device, compiled: bool) -> timing.Contenders:
     x, residual, upstream = (
         torch.randn(case.shape, dtype=case.dtype, device=device, requires_grad=True)
         for _ in range(3)
@@ -60,7 +60,7 @@ def _contenders(case: Case, device: torch.device, compiled: bool) -> timing.Cont
     plain = lbd.LearnableDropout(kernels.P, device=device)
     fused = lbd.LearnableDropout(kernels.P, activation=case.activation, device=device)
     stock = partial(_around, nn.Dropout(kernels.P), case.activation)
-    contenders: timing.Contenders = {
+    calls: timing.Contenders = {
         "lbd between stock ops": both_ways(
             partial(_around, plain, case.activation), *plain.parameters()
         ),
@@ -68,8 +68,8 @@ def _contenders(case: Case, device: torch.device, compiled: bool) -> timing.Cont
         "all stock": both_ways(stock),
     }
     if compiled:
-        contenders["all stock, compiled"] = both_ways(torch.compile(stock, dynamic=False))
-    return contenders
+        calls["all stock, compiled"] = both_ways(torch.compile(stock, dynamic=False))
+    return calls
 
 
 def run(arguments: Namespace) -> None:
@@ -81,8 +81,8 @@ def run(arguments: Namespace) -> None:
         memory.keep_freed_memory()
     rows = []
     for threads, name in timing.settings(names, device, arguments.threads):
-        contenders = _contenders(CASES[name], device, compiled=not smoke)
-        times = timing.measure(contenders, device, arguments.preset)
-        saved = {who: memory.saved_bytes(call) for who, call in contenders.items()}
+        calls = contenders(CASES[name], device, compiled=not smoke)
+        times = timing.measure(calls, device, arguments.preset)
+        saved = {who: memory.saved_bytes(call) for who, call in calls.items()}
         rows.append(results.Row(name, threads, times, saved))
     results.write(arguments, "fused", "The layer with its neighbours", device, rows)

@@ -47,7 +47,7 @@ CASES = {
 }
 
 
-def _contenders(case: Case, device: torch.device, compiled: bool) -> timing.Contenders:
+def contenders(case: Case, device: torch.device, compiled: bool) -> timing.Contenders:
     memory_format = torch.channels_last if case.channels_last else torch.contiguous_format
     x, upstream = (
         torch.randn(case.shape, dtype=case.dtype, device=device).to(memory_format=memory_format)
@@ -91,7 +91,7 @@ def _contenders(case: Case, device: torch.device, compiled: bool) -> timing.Cont
 
     stock, learned = nn.Dropout2d(P) if case.channel_masks else nn.Dropout(P), ours(learn=True)
     plain = x.detach()
-    contenders: timing.Contenders = {
+    calls: timing.Contenders = {
         results.STOCK: both_ways(stock),
         "lbd frozen": both_ways(ours(learn=False)),
         "lbd learned": both_ways(learned, *learned.parameters()),
@@ -100,8 +100,8 @@ def _contenders(case: Case, device: torch.device, compiled: bool) -> timing.Cont
         "two copies": lambda: (plain.clone(), upstream.clone()),
     }
     if compiled:
-        contenders["compiled dropout"] = both_ways(torch.compile(stock, dynamic=False))
-    return contenders
+        calls["compiled dropout"] = both_ways(torch.compile(stock, dynamic=False))
+    return calls
 
 
 def run(arguments: Namespace) -> None:
@@ -113,10 +113,10 @@ def run(arguments: Namespace) -> None:
         memory.keep_freed_memory()
     rows = []
     for threads, name in timing.settings(names, device, arguments.threads):
-        contenders = _contenders(CASES[name], device, compiled=not smoke)
-        times = timing.measure(contenders, device, arguments.preset)
+        calls = contenders(CASES[name], device, compiled=not smoke)
+        times = timing.measure(calls, device, arguments.preset)
         saved = {
-            who: memory.saved_bytes(call) for who, call in contenders.items() if who != "two copies"
+            who: memory.saved_bytes(call) for who, call in calls.items() if who != "two copies"
         }
         rows.append(results.Row(name, threads, times, saved))
     results.write(arguments, "kernels", "The layer, forward and backward", device, rows)

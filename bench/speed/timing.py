@@ -25,7 +25,8 @@ Contenders = dict[str, Callable[[], object]]
 _ROUNDS = {"smoke": 1, "reduced": 4, "paper": 12}
 # For whole steps, whose differences are small: the most rounds, and the seconds that they may take.
 _BUDGETS = {"smoke": (1, 0), "reduced": (8, 40), "paper": (40, 300)}
-_SAMPLE_SECONDS = 0.002  # A quicker call is repeated within a sample.
+# A quicker call is repeated within a sample. A GPU idles until the sample's first launch.
+_CPU_SAMPLE_SECONDS, _GPU_SAMPLE_SECONDS = 0.002, 0.01
 _LONG_SECONDS = 0.1  # A slower one is its whole turn.
 _R = TypeVar("_R", bound=Any)
 
@@ -99,7 +100,8 @@ class _Turns:
         call, count = self.contenders[name], 1
         if not self.long:
             _burst(call, 1, self.device)  # Takes back the caches and the allocator.
-            count = max(1, int(_SAMPLE_SECONDS / _burst(call, 1, self.device)))
+            seconds = _CPU_SAMPLE_SECONDS if self.device.type == "cpu" else _GPU_SAMPLE_SECONDS
+            count = max(1, int(seconds / _burst(call, 1, self.device)))
         benchmark.pedantic(_burst, (call, count, self.device), rounds=1 if self.long else 3)
         self.samples[name].append([seconds / count * 1e6 for seconds in benchmark.stats.stats.data])
 

@@ -15,11 +15,16 @@ LBD_INLINE T uniform(T bits) {
   return bits * 0x1p-16f + 0x1p-17f;
 }
 
-// m = [u < keep] / keep. Compared this way round, a NaN rate shows.
-// Beside Philox the divider is idle, so dividing costs about what a table of scales would.
+// m = [u < keep] / keep, where scale is 1 / keep. Compared this way round, a NaN rate shows.
+template <class T>
+LBD_INLINE T mask(T u, T keep, T scale) {
+  return u >= keep ? T{} : scale;
+}
+
+// Beside Philox a CPU's divider is idle, so dividing costs about what a table of scales would.
 template <class T>
 LBD_INLINE T mask(T u, T keep) {
-  return u >= keep ? T{} : 1.0f / keep;
+  return mask(u, keep, 1.0f / keep);
 }
 
 // [u > 1 - keep] / keep.

@@ -2,6 +2,7 @@
 
 An example is ``[channels, area]``, with either dimension innermost. A program draws the entries of
 ``CHANNELS`` channels once, and walks ``STEPS`` tiles of ``[CHANNELS, AREA]``: one slab of the area.
+``UNIT`` divides the innermost size. Triton itself notices only multiples of 16.
 """
 
 import triton
@@ -38,10 +39,13 @@ def _offsets(
     channels: tl.tensor,
     area: tl.tensor,
     LAST: tl.constexpr,
+    UNIT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     if LAST:
+        channels = channels // UNIT * UNIT
         offset = (example * area + spot) * channels + channel
     else:
+        area = area // UNIT * UNIT
         offset = (example * channels + channel) * area + spot
     return offset, (channel < channels) & (spot < area)
 
@@ -63,6 +67,7 @@ def channel_forward_kernel(
     ACTIVATION: tl.constexpr,
     RATES: tl.constexpr,
     LAST: tl.constexpr,
+    UNIT: tl.constexpr,
     CHANNELS: tl.constexpr,
     AREA: tl.constexpr,
     STEPS: tl.constexpr,
@@ -79,7 +84,7 @@ def channel_forward_kernel(
     m = mask(u, keep, scale)
     for step in range(STEPS):
         spot = (slab * STEPS + step) * AREA + tl.arange(0, AREA)[None, :]
-        offset, inside = _offsets(example, channel, spot, channels, area, LAST)
+        offset, inside = _offsets(example, channel, spot, channels, area, LAST, UNIT)
         store_masked(x, shift, residual, y, antithetic, offset, inside, m, other, ACTIVATION)
 
 
@@ -105,6 +110,7 @@ def channel_backward_kernel(
     ACTIVATION: tl.constexpr,
     RATES: tl.constexpr,
     LAST: tl.constexpr,
+    UNIT: tl.constexpr,
     CHANNELS: tl.constexpr,
     AREA: tl.constexpr,
     STEPS: tl.constexpr,
@@ -124,7 +130,7 @@ def channel_backward_kernel(
     bias_sums = tl.zeros((CHANNELS, AREA), tl.float32)
     for step in range(STEPS):
         spot = (slab * STEPS + step) * AREA + tl.arange(0, AREA)[None, :]
-        offset, inside = _offsets(example, channel, spot, channels, area, LAST)
+        offset, inside = _offsets(example, channel, spot, channels, area, LAST, UNIT)
         g, gradient = store_input_gradient(grad_y, x, shift, grad_x, offset, inside, m, ACTIVATION)
         products += g
         bias_sums += gradient

@@ -4,6 +4,10 @@ Memory is folded into rows of ``8 * groups`` elements, a whole number of periods
 the bias. Whatever the tensor's own width, a column then keeps one of each all the way down, and a
 group of 8 takes exactly one Philox call. A program walks down ``ROWS`` rows of a ``[GROUPS, 8]``
 tile. ``INDEX`` is int32 where positions fit in it.
+
+Triton makes wide accesses only under a mask that is the same for a whole group. So if the tensor is
+``RAGGED``, ending within a group, its last band gets a second copy of the code, masked by element.
+A group lies in at most ``SPAN`` examples: 1, 2 or 8.
 """
 
 import triton
@@ -34,14 +38,56 @@ def _tile(
 
 
 @triton.jit
-def _example(
-    counter: tl.tensor,
+def _takes(
+    band: tl.tensor, numel: tl.tensor, groups: tl.tensor, ROWS: tl.constexpr, TAIL: tl.constexpr
+) -> tl.tensor:
+    """Whether a band of a ragged tensor runs this copy of the code."""
+    return ((band + 1) * ROWS * groups * 8 > numel) == (TAIL == 1)
+
+
+@triton.jit
+def _inside(
+    counter: tl.tensor, lane: tl.tensor, real: tl.tensor, numel: tl.tensor, TAIL: tl.constexpr
+) -> tl.tensor:
+    return real & (counter * 8 + lane < numel if TAIL else counter < numel // 8)
+
+
+@triton.jit
+def _locate(
+    start: tl.tensor, lane: tl.tensor, examples: tl.tensor, stride: tl.tensor, SPAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the example of each group, or of each lane, and the offset within it."""
+    position = start + lane if SPAN == 8 else start
+    return position // stride % examples, position % stride
+
+
+@triton.jit
+def _step_down(
+    example: tl.tensor, offset: tl.tensor, width: tl.tensor, examples: tl.tensor, stride: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Move a row down. The divisions here are the same on each row, and so leave the loop."""
+    offset += width % stride
+    example += tl.where(offset >= stride, 1, 0) + width // stride % examples
+    example = tl.where(example >= examples, example - examples, example)
+    return example, tl.where(offset >= stride, offset - stride, offset)
+
+
+@triton.jit
+def _for_lanes(
+    values: tl.tensor,
+    example: tl.tensor,
+    offset: tl.tensor,
     lane: tl.tensor,
     examples: tl.tensor,
-    example_stride: tl.tensor,
-    WHOLE_GROUPS: tl.constexpr,  # No group of 8 straddles two examples.
+    stride: tl.tensor,
+    SPAN: tl.constexpr,
 ) -> tl.tensor:
-    return (counter * 8 if WHOLE_GROUPS else counter * 8 + lane) // example_stride % examples
+    """Give each lane its example's value."""
+    value = tl.load(values + example)
+    if SPAN == 2:
+        following = tl.load(values + tl.where(example + 1 == examples, 0, example + 1))
+        value = tl.where(lane < stride - offset, value, following)
+    return value
 
 
 @triton.jit
@@ -67,24 +113,31 @@ def element_forward_kernel(
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     INDEX: tl.constexpr,
-    WHOLE_GROUPS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
     band, group, lane = _tile(groups, GROUPS, INDEX)
-    column = group * 8 + lane
-    keep, scale = load_keep(rates, column // inner % features, RATES)
-    shift = None if bias is None else tl.load(bias + column // bias_stride % biases)
-    seed = tl.load(key)
-    for row in range(ROWS):
-        counter = (band * ROWS + row) * groups + group
-        position = counter * 8 + lane
-        inside = (group < groups) & (position < numel)
-        u = uniform(seed, counter, lane)
-        other = mask(1.0 - u, keep, scale)
-        if flips is not None:
-            example = _example(counter, lane, examples, example_stride, WHOLE_GROUPS)
-            u = flip(u, keep, position == tl.load(flips + example).to(INDEX))
-        m = mask(u, keep, scale)
-        store_masked(x, shift, residual, y, antithetic, position, inside, m, other, ACTIVATION)
+    for TAIL in tl.static_range(2 if RAGGED else 1):
+        if _takes(band, numel, groups, ROWS, TAIL) if RAGGED else True:
+            column = group * 8 + lane
+            keep, scale = load_keep(rates, column // inner % features, RATES)
+            shift = None if bias is None else tl.load(bias + column // bias_stride % biases)
+            seed, counter = tl.load(key), band * ROWS * groups + group
+            example, offset = _locate(counter * 8, lane, examples, example_stride, SPAN)
+            for _ in range(ROWS):
+                position = counter * 8 + lane
+                inside = _inside(counter, lane, group < groups, numel, TAIL)
+                u = uniform(seed, counter, lane)
+                other = mask(1.0 - u, keep, scale)
+                if flips is not None:
+                    entry = _for_lanes(flips, example, offset, lane, examples, example_stride, SPAN)
+                    u = flip(u, keep, position == entry.to(INDEX))
+                m = mask(u, keep, scale)
+                store_masked(
+                    x, shift, residual, y, antithetic, position, inside, m, other, ACTIVATION
+                )
+                counter += groups
+                example, offset = _step_down(example, offset, groups * 8, examples, example_stride)
 
 
 @triton.jit
@@ -114,7 +167,8 @@ def element_backward_kernel(
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     INDEX: tl.constexpr,
-    WHOLE_GROUPS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
     """Write grad_x, and this program's sums to the partials: [bands, 8 * groups], or [programs]
     for one shared logit. Any of the three may be None.
@@ -122,35 +176,42 @@ def element_backward_kernel(
     Atomics would make the result depend on scheduling.
     """
     band, group, lane = _tile(groups, GROUPS, INDEX)
-    column = group * 8 + lane
-    keep, scale = load_keep(rates, column // inner % features, RATES)
-    shift = None if bias is None else tl.load(bias + column // bias_stride % biases)
-    seed = tl.load(key)
-    sums = tl.zeros((GROUPS, 8), tl.float32)
-    bias_sums = tl.zeros((GROUPS, 8), tl.float32)
-    for row in range(ROWS):
-        counter = (band * ROWS + row) * groups + group
-        position = counter * 8 + lane
-        inside = (group < groups) & (position < numel)
-        u = uniform(seed, counter, lane)
-        m = mask(u, keep, scale)
-        g, gradient = store_input_gradient(
-            grad_y, x, shift, grad_x, position, inside, m, ACTIVATION
-        )
-        bias_sums += gradient
-        if gaps is None:
-            sums += logit_gradient(u, keep, m, g, None, ESTIMATOR)
-        else:
-            example = _example(counter, lane, examples, example_stride, WHOLE_GROUPS)
-            gap = tl.where(inside, tl.load(gaps + example), 0.0)
-            sums += logit_gradient(u, keep, m, g, gap, ESTIMATOR)
-            if flips is not None:
-                correction = flip_correction(u, keep, g, gap, tl.load(weights + example))
-                sums += tl.where(position == tl.load(flips + example).to(INDEX), correction, 0.0)
-    if bias_partial is not None:
-        tl.store(bias_partial + band * groups * 8 + column, bias_sums, mask=group < groups)
-    if partial is not None:
-        if RATES == TABLE:
-            tl.store(partial + band * groups * 8 + column, sums, mask=group < groups)
-        else:
-            tl.store(partial + tl.program_id(0), tl.sum(sums))
+    for TAIL in tl.static_range(2 if RAGGED else 1):
+        if _takes(band, numel, groups, ROWS, TAIL) if RAGGED else True:
+            column = group * 8 + lane
+            keep, scale = load_keep(rates, column // inner % features, RATES)
+            shift = None if bias is None else tl.load(bias + column // bias_stride % biases)
+            seed, counter = tl.load(key), band * ROWS * groups + group
+            example, offset = _locate(counter * 8, lane, examples, example_stride, SPAN)
+            sums = tl.zeros((GROUPS, 8), tl.float32)
+            bias_sums = tl.zeros((GROUPS, 8), tl.float32)
+            for _ in range(ROWS):
+                position = counter * 8 + lane
+                inside = _inside(counter, lane, group < groups, numel, TAIL)
+                u = uniform(seed, counter, lane)
+                m = mask(u, keep, scale)
+                g, gradient = store_input_gradient(
+                    grad_y, x, shift, grad_x, position, inside, m, ACTIVATION
+                )
+                bias_sums += gradient
+                if gaps is None:
+                    sums += logit_gradient(u, keep, m, g, None, ESTIMATOR)
+                else:
+                    gap = _for_lanes(gaps, example, offset, lane, examples, example_stride, SPAN)
+                    gap = tl.where(inside, gap, 0.0)
+                    sums += logit_gradient(u, keep, m, g, gap, ESTIMATOR)
+                if flips is not None:
+                    entry = _for_lanes(flips, example, offset, lane, examples, example_stride, SPAN)
+                    w = _for_lanes(weights, example, offset, lane, examples, example_stride, SPAN)
+                    flipped = inside & (position == entry.to(INDEX))
+                    sums += tl.where(flipped, flip_correction(u, keep, g, gap, w), 0.0)
+                counter += groups
+                example, offset = _step_down(example, offset, groups * 8, examples, example_stride)
+            share = band * groups * 8 + column
+            if bias_partial is not None:
+                tl.store(bias_partial + share, bias_sums, mask=group < groups)
+            if partial is not None:
+                if RATES == TABLE:
+                    tl.store(partial + share, sums, mask=group < groups)
+                else:
+                    tl.store(partial + tl.program_id(0), tl.sum(sums))

@@ -2,6 +2,9 @@
 
 The polynomials are those of ``csrc/common/elementary.h``. The library's sine and cosine would
 bring in a range reduction that costs more than the rest of the kernel.
+
+Triton makes wide accesses under the mask ``offset < numel`` only if ``numel`` is a multiple of 16.
+If the tensor is ``RAGGED`` instead, every program but the last runs a copy of the code without one.
 """
 
 import triton
@@ -26,21 +29,18 @@ def _normal(word: tl.tensor, lane: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sample_kernel(
+def _sample(
     x: tl.tensor,
     variance: tl.tensor,
     out: tl.tensor,
     key: tl.tensor,
+    counter: tl.tensor,
     numel: tl.tensor,
     BACKWARD: tl.constexpr,
-    GROUPS: tl.constexpr,
-    INDEX: tl.constexpr,
 ) -> None:
-    """From the mean to the sample, or BACKWARD from the sample's gradient to the variance's."""
-    counter = tl.program_id(0).to(INDEX) * GROUPS + tl.arange(0, GROUPS)[:, None]
     lane = tl.arange(0, 8)[None, :]
     offset = counter * 8 + lane
-    inside = offset < numel
+    inside = None if numel is None else offset < numel
     value = tl.load(x + offset, mask=inside).to(tl.float32)
     v = tl.load(variance + offset, mask=inside).to(tl.float32)
 
@@ -62,11 +62,63 @@ def sample_kernel(
 
 
 @triton.jit
+def sample_kernel(
+    x: tl.tensor,
+    variance: tl.tensor,
+    out: tl.tensor,
+    key: tl.tensor,
+    numel: tl.tensor,
+    BACKWARD: tl.constexpr,
+    GROUPS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """From the mean to the sample, or BACKWARD from the sample's gradient to the variance's."""
+    counter = tl.program_id(0).to(INDEX) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    if tl.program_id(0) < tl.num_programs(0) - 1 if RAGGED else False:
+        _sample(x, variance, out, key, counter, None, BACKWARD)
+    else:
+        _sample(x, variance, out, key, counter, numel, BACKWARD)
+
+
+@triton.jit
 def _log1p_unit(x: tl.tensor) -> tl.tensor:
     high = 0.177452385 + x * (-0.107681662 + x * (0.0440895967 + x * -0.0085391989))
     return x * (
         0.999999821 + x * (-0.499974042 + x * (0.332754791 + x * (-0.244954616 + x * high)))
     )
+
+
+@triton.jit
+def _kl(
+    weight: tl.tensor,
+    log_sigma2: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_log_sigma2: tl.tensor,
+    offset: tl.tensor,
+    inside: tl.tensor,
+    k1: tl.tensor,
+    k2: tl.tensor,
+    k3: tl.tensor,
+) -> tl.tensor:
+    other: tl.constexpr = None if inside is None else 0.0  # A weight of zero has no KL.
+    w = tl.load(weight + offset, mask=inside, other=other).to(tl.float32)
+    zero = tl.abs(w) < _SMALLEST_NORMAL
+    w = tl.where(zero, 1.0, w)
+    t = tl.where(zero, -1e30, 2.0 * tl.log(tl.abs(w)))
+    t -= tl.load(log_sigma2 + offset, mask=inside, other=other)
+    a = k3 * t - k2
+
+    exp_t, exp_a = tl.exp(-tl.abs(t)), tl.exp(-tl.abs(a))
+    upper_a = 1.0 / (1.0 + exp_a)
+    lower_a = upper_a * exp_a
+    softplus = tl.where(t < 0.0, 0.0, t) + _log1p_unit(exp_t)
+    kl = k1 * tl.where(a < 0.0, lower_a, upper_a) + 0.5 * softplus
+    if grad_weight is not None:
+        slope = k1 * k3 * upper_a * lower_a + 0.5 * tl.where(t < 0.0, exp_t, 1.0) / (1.0 + exp_t)
+        tl.store(grad_weight + offset, 2.0 * slope / w, mask=inside)
+        tl.store(grad_log_sigma2 + offset, -slope, mask=inside)
+    return tl.sum(kl)
 
 
 @triton.jit
@@ -76,30 +128,18 @@ def kl_kernel(
     grad_weight: tl.tensor,
     grad_log_sigma2: tl.tensor,
     partial: tl.tensor,
-    numel: tl.tensor,
     k1: tl.tensor,
     k2: tl.tensor,
     k3: tl.tensor,
+    numel: tl.tensor,
     BLOCK: tl.constexpr,
+    RAGGED: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """Write this program's share of the KL, and the gradients unless they are None."""
-    offset = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
-    inside = offset < numel
-    w = tl.load(weight + offset, mask=inside, other=0.0).to(tl.float32)  # Zero has no KL.
-    zero = tl.abs(w) < _SMALLEST_NORMAL
-    w = tl.where(zero, 1.0, w)
-    t = tl.where(zero, -1e30, 2.0 * tl.log(tl.abs(w)))
-    t -= tl.load(log_sigma2 + offset, mask=inside, other=0.0)
-    a = k3 * t - k2
-
-    exp_t, exp_a = tl.exp(-tl.abs(t)), tl.exp(-tl.abs(a))
-    upper_a = 1.0 / (1.0 + exp_a)
-    lower_a = upper_a * exp_a
-    softplus = tl.where(t < 0.0, 0.0, t) + _log1p_unit(exp_t)
-    kl = k1 * tl.where(a < 0.0, lower_a, upper_a) + 0.5 * softplus
-    tl.store(partial + tl.program_id(0), tl.sum(kl))
-    if grad_weight is not None:
-        slope = k1 * k3 * upper_a * lower_a + 0.5 * tl.where(t < 0.0, exp_t, 1.0) / (1.0 + exp_t)
-        tl.store(grad_weight + offset, 2.0 * slope / w, mask=inside)
-        tl.store(grad_log_sigma2 + offset, -slope, mask=inside)
+    at = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    if tl.program_id(0) < tl.num_programs(0) - 1 if RAGGED else False:
+        kl = _kl(weight, log_sigma2, grad_weight, grad_log_sigma2, at, None, k1, k2, k3)
+    else:
+        kl = _kl(weight, log_sigma2, grad_weight, grad_log_sigma2, at, at < numel, k1, k2, k3)
+    tl.store(partial + tl.program_id(0), kl)

@@ -14,6 +14,7 @@ from lbd._losses import check_type
 from lbd._modules import all_modules
 from lbd._pairing import FirstPass, warn_if_unrepeatable
 from lbd._passes import Pass, Site
+from lbd_kernels._dispatch import capturing
 from lbd_kernels._tokens import Recipient, attach_gap, write_flips
 
 UNBIASED = ("arm", "disarm", "flip")
@@ -86,6 +87,12 @@ def arm_loss(
     modules = all_modules(model)
     _replay.refuse_lazy("arm_loss", model, modules)
     if estimator == "flip":
+        if capturing():
+            raise RuntimeError(
+                "A CUDA graph would flip the same entries in every replay, which biases the rates' "
+                "gradient. Run the steps that have a second pass outside the graph, or pass "
+                'estimator="disarm".'
+            )
         return _flip_step(model, modules, closure, int(every))
     return _antithetic_step(model, modules, closure, estimator, int(every))
 

@@ -10,7 +10,8 @@ from lbd_kernels import _dispatch
 def backend(device: torch.device | str = "cpu") -> str:
     """Return the backend that runs float32 tensors on a device.
 
-    It is ``"cpu"``, ``"triton"`` or ``"reference"``. For a GPU this runs the first-use check.
+    It is ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"reference"``. For a GPU this runs the first-use
+    check.
 
     Example:
         >>> with use_backend("reference"):
@@ -38,6 +39,7 @@ def use_backend(name: str | None) -> AbstractContextManager[None]:
     A backend chosen by name raises on a tensor that it cannot run, and never falls back.
 
     Args:
-        name: ``"cpu"``, ``"triton"``, ``"reference"``, or None for the automatic choice.
+        name: ``"cpu"``, ``"triton"``, ``"cuda"``, ``"reference"``, or None for the automatic
+            choice. The first use of ``"cuda"`` builds its kernels, with nvcc and ninja.
     """
     return _RestoreBackend(_dispatch.choose(name))

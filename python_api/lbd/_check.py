@@ -21,19 +21,18 @@ def _candidates() -> Iterator[tuple[str, Backend | str, torch.device]]:
         for name in instruction_sets():
             yield f"cpu ({name})", CpuBackend(name), cpu
 
-    devices = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
-    if _dispatch.interpreting():
-        devices = [cpu]
-    if not devices:
-        yield "triton", "There is no GPU.", cpu
-    for device in devices:
-        where = (
-            "interpreter" if device == cpu else f"{device}, {torch.cuda.get_device_name(device)}"
-        )
-        try:
-            yield f"triton ({where})", _dispatch.load("triton"), device
-        except _dispatch.Unavailable as error:
-            yield f"triton ({where})", str(error), device
+    gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+    for name, devices in (("triton", [cpu] if _dispatch.interpreting() else gpus), ("cuda", gpus)):
+        if not devices:
+            yield name, "There is no GPU.", cpu
+        for device in devices:
+            label = f"{name} (interpreter)"
+            if device != cpu:
+                label = f"{name} ({device}, {torch.cuda.get_device_name(device)})"
+            try:
+                yield label, _dispatch.load(name), device
+            except _dispatch.Unavailable as error:
+                yield label, str(error), device
 
 
 def run() -> bool:

@@ -45,7 +45,10 @@ def _draw(site: Site, groups: int, chosen: np.ndarray, rng: np.random.Generator)
         run, length = site.layout.examples // groups, row_length(site.layout)
         rows, *numbers = rng.integers([[run], [length], [LEVELS]], size=(3, len(chosen)))
         draws[:, chosen * run + rows] = numbers
-    return torch.from_numpy(draws).to(site.key.device, non_blocking=True)
+    on_host = torch.from_numpy(draws)
+    if site.key.is_cuda:  # A copy from pageable memory may wait for the GPU.
+        on_host = on_host.pin_memory()
+    return on_host.to(site.key.device, non_blocking=True)
 
 
 @uncompiled

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lbd._credit import site_name
 from lbd._passes import Site
+from lbd_kernels._dispatch import capturing
 
 
 def _any_compiled(sites: Sequence[Site]) -> bool:
@@ -18,9 +19,19 @@ def _stack_keys(sites: Sequence[Site]) -> Tensor:
     return torch.stack([site.key.to(sites[0].key.device) for site in sites])
 
 
-def _same_logits(a: Tensor, b: Tensor) -> bool:
+def _check_logits(a: Tensor, b: Tensor) -> None:
+    if a is b:
+        return
     # Not exactly equal: torch may pick other kernels when gradients are off.
-    return a is b or torch.allclose(a.detach(), b.detach(), rtol=1e-2, atol=1e-3, equal_nan=True)
+    same = torch.isclose(a.detach(), b.detach(), rtol=1e-2, atol=1e-3, equal_nan=True).all()
+    message = (
+        "An lbd.functional call got different logits in the closure's two passes, which biases "
+        "their gradient. Compute them from values that no learnable dropout has masked."
+    )
+    if capturing():  # The host cannot read them.
+        torch._assert_async(same, message)
+    elif not same:
+        raise RuntimeError(message)
 
 
 class FirstPass:
@@ -84,12 +95,8 @@ class FirstPass:
                     f"The input of {site_name(self.model, a)} lay differently in memory in the "
                     "closure's two passes, so their masks do not pair up. Call .contiguous() on it."
                 )
-            if a.layer is None and not _same_logits(a.keep_logit, b.keep_logit):
-                raise RuntimeError(
-                    "An lbd.functional call got different logits in the closure's two passes, "
-                    "which biases their gradient. Compute them from values that no learnable "
-                    "dropout has masked."
-                )
+            if a.layer is None:
+                _check_logits(a.keep_logit, b.keep_logit)
 
 
 def warn_if_unrepeatable(losses: Tensor, repeated: Tensor, flipped: Tensor) -> None:

@@ -116,9 +116,10 @@ def is_extra() -> bool:
 
 
 def _rng_position(key: Tensor) -> int:
-    if key.is_cuda:  # Reading the key would wait for the GPU.
-        return torch.cuda.default_generators[key.device.index].get_offset()
-    return int(key)
+    if not key.is_cuda:
+        return int(key)
+    # Reading the key would wait for the GPU, and get_offset() raises while a graph is captured.
+    return hash(torch.cuda.default_generators[key.device.index].get_state().numpy().tobytes())
 
 
 def _next_flips(current: Pass, x: Tensor, call: Call) -> tuple[Tensor, Tensor] | None:

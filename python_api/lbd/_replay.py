@@ -20,7 +20,8 @@ def _accelerators(modules: Sequence[nn.Module]) -> set[torch.device]:
     """Return the devices, besides the CPU, whose generators the model may draw from."""
     if torch.accelerator.current_accelerator() is None:
         return set()
-    devices = {p.device for m in modules for p in m._parameters.values() if p is not None}
+    tables = [table for module in modules for table in (module._parameters, module._buffers)]
+    devices = {t.device for table in tables for t in table.values() if t is not None}
     if torch.cuda.is_initialized():
         devices.add(torch.device("cuda", torch.cuda.current_device()))
     return {device for device in devices if device.type not in ("cpu", "meta")}

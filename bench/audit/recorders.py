@@ -1,0 +1,104 @@
+"""The two GPU backends, changed to compile and note each launch instead of making it."""
+
+import functools
+import os
+import shutil
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+
+from bench.audit.listings import Kernel, from_amdgcn, from_cuobjdump
+from bench.report import BenchError
+from lbd_kernels._backends import cuda_build
+from lbd_kernels._backends.cuda import CudaBackend
+from lbd_kernels._backends.tiling import GROUP, THREADS
+from lbd_kernels._backends.triton import TritonBackend
+
+TRITON_TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+CUDA_TARGETS = {"sm_80": 80, "sm_90": 90}
+
+
+class Launch(NamedTuple):
+    name: str
+    kernel: Kernel
+    threads: int
+    steps: int = 1
+    lanes: int = GROUP  # Elements for each thread and step.
+    unrolled: bool = False  # The compiler is free to unroll its loop.
+
+
+def _disassemble(binary: Path, tools: Path | None = None) -> dict[tuple[str, str], Kernel]:
+    """Use the cuobjdump among ``tools`` if there is one, and otherwise Triton's."""
+    program = (
+        tools and shutil.which("cuobjdump", path=tools)
+    ) or triton.knobs.nvidia.cuobjdump.path
+    env = os.environ | {"PATH": f"{Path(program).parent}{os.pathsep}{os.environ['PATH']}"}
+    command = [program, "-res-usage", "-sass", str(binary)]
+    result = subprocess.run(command, capture_output=True, text=True, env=env)
+    if result.returncode:
+        raise BenchError(f"{program} failed ({result.stderr.strip()}). Install a newer Triton.")
+    return from_cuobjdump(result.stdout)
+
+
+@functools.cache
+def _read_cubin(cubin: bytes) -> Kernel:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cubin").write_bytes(cubin)
+        (kernel,) = _disassemble(Path(folder, "kernel.cubin")).values()
+    return kernel
+
+
+class TritonRecorder(TritonBackend):
+    """It takes Triton's driver over, so the process can launch nothing afterwards."""
+
+    def __init__(self, target: str) -> None:
+        super().__init__(TRITON_TARGETS[target].warp_size)
+        self.launches: list[Launch] = []
+        self.driver = SimpleNamespace(
+            get_current_device=lambda: target,  # Kernels are cached by device.
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: TRITON_TARGETS[target],
+        )
+
+    def compile(self, kernel: Any, *arguments: Any, **named: Any) -> Any:
+        triton.runtime.driver.set_active(self.driver)
+        return kernel.run(*arguments, grid=(1,), warmup=True, **named, **self._options)
+
+    def _launch(self, kernel: Any, programs: int, first: Tensor, *rest: Any, **named: Any) -> None:
+        compiled = self.compile(kernel, first, *rest, **named)
+        asm, steps = compiled.asm, named.get("ROWS", named.get("STEPS", 1))
+        code = from_amdgcn(asm["amdgcn"]) if "amdgcn" in asm else _read_cubin(asm["cubin"])
+        self.launches.append(Launch(compiled.name, code, programs * THREADS, steps, unrolled=True))
+
+
+@functools.cache
+def cuda_kernels() -> dict[tuple[str, str], Kernel]:
+    """Build the library as a user's first call would, and read all of its kernels."""
+    return _disassemble(cuda_build.library(CUDA_TARGETS.values()), cuda_build.find_nvcc().parent)
+
+
+class CudaRecorder(CudaBackend):
+    def __init__(self, target: str) -> None:
+        self.target = target
+        self.launches: list[Launch] = []
+
+    def _launch(
+        self, name: str, on: Tensor, threads: int, job: struct.Struct, *fields: Any
+    ) -> None:
+        launch = Launch(name, cuda_kernels()[self.target, f"{name}_kernel"], threads)
+        if name.startswith("element"):
+            launch = launch._replace(steps=fields[1])
+        elif name.startswith("channel"):
+            launch = launch._replace(steps=fields[4], lanes=int(name.split("_")[2]))
+        self.launches.append(launch)

@@ -1,0 +1,140 @@
+"""``python -m bench gpu``: the checks side by side, and then the timings alone."""
+
+import importlib.metadata
+import importlib.util
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from bench import report
+from bench.gpu import stages, tables, timings
+from bench.gpu.stages import Outcome, Stage
+from bench.speed import timing
+from lbd_kernels._backends import cuda_build
+
+# Seconds from the start by which the checks, and each group of timings, are stopped.
+DEADLINES = (330, 470, 570)
+_CORES = os.cpu_count() or 1
+_PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
+_PARITY = [f"tests/test_{n}.py" for n in ("parity", "estimator_kernels", "variational_kernels")]
+_CHECKS = {  # The names of tests in tests/test_gpu.py hold these words.
+    "exact enumeration": "enumeration",
+    "more than 2^31 elements": "2_to_the_31",
+    "CUDA graphs": "graph and not compiled",
+    "torch.compile": "compiled",
+    "a side stream and a second GPU": "side_stream or second_gpu",
+    "host syncs": "waits",
+}
+
+
+def _sanitizer() -> str | None:
+    try:
+        toolkit = str(cuda_build.find_nvcc().parent)
+    except cuda_build.BuildError:
+        toolkit = ""
+    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+
+
+def checks(on_gpu: bool) -> list[Stage]:
+    """Without a GPU they run on the interpreter, the emulated grid and the C++ kernels."""
+    quiet = (("OMP_NUM_THREADS", "1"), *[("CUDA_VISIBLE_DEVICES", "")] * (not on_gpu))
+    workers = min(_CORES // 2, 8) if importlib.util.find_spec("xdist") else 0
+    parity = *_PYTEST, *_PARITY, "tests/test_fused.py", "--backend"
+    triton = *parity, "triton", "tests/test_triton_kernels.py", *[f"-n{workers}"] * (workers > 1)
+    found = [
+        Stage("parity, Triton", triton, True, quiet),
+        Stage("parity, CUDA", (*parity, "cuda" if on_gpu else "cuda-emulated"), True, quiet),
+    ]
+    own, wanted = (*_PYTEST, "tests/test_gpu.py", "-k"), "not rehearsal" if on_gpu else "rehearsal"
+    found += [
+        Stage(name, (*own, f"({words}) and {wanted}"), True, quiet)
+        for name, words in _CHECKS.items()
+    ]
+    tool = _sanitizer()
+    skip = "there is no GPU" if not on_gpu else None if tool else "it is not installed"
+    # torch's allocator would hide an overrun inside one of its own blocks.
+    env = (*quiet, ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"))
+    for kind in ("memcheck", "racecheck"):
+        command = (
+            str(tool),
+            f"--tool={kind}",
+            "--error-exitcode=9",
+            *own,
+            f"every_kernel and {wanted}",
+        )
+        found.append(Stage(f"compute-sanitizer, {kind}", command, True, env, skip))
+    return found
+
+
+def _environment(device: torch.device) -> dict[str, str]:
+    machine = report.versions(device)
+    for name in ("triton", "pytorch-triton-rocm", "triton-rocm"):
+        for found in importlib.metadata.distributions(name=name):
+            machine["triton"] = found.version
+    return machine
+
+
+def _read_rows(path: Path) -> list[dict]:
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def _write(
+    out: Path, device: torch.device, outcomes: list[Outcome], rows: list[dict], backends: list[str]
+) -> None:
+    cells = [[o.name, o.status, o.detail, f"{o.seconds:.0f}"] for o in outcomes]
+    title = "# On a GPU" if device.type == "cuda" else "# A rehearsal: nothing here ran on a GPU"
+    sections = [title, report.table(["Stage", "Result", "", "Seconds"], cells)]
+    targets = tables.against_targets(rows, backends)
+    if rows:
+        sections += ["## Forward and backward, and whole steps", tables.times_table(rows)]
+        sections += ["## Targets", tables.targets_table(targets)]
+    if any(outcome.bad for outcome in outcomes):
+        sections.append("The JSON file has each failed test, and the end of its stage's output.")
+    machine = _environment(device)
+    data = {"stages": [asdict(o) for o in outcomes], "timings": rows, "targets": targets}
+    report.write_text(out, "gpu", machine, "\n\n".join([*sections, report.stamp(machine)]), data)
+
+
+def run(arguments: Namespace) -> None:
+    start, device = time.monotonic(), timing.pick_device(arguments)
+    on_gpu = device.type == "cuda"
+    if not on_gpu and arguments.device != "cpu":
+        raise report.BenchError(
+            "This needs an NVIDIA or AMD GPU, and a build of torch that sees it. "
+            "To rehearse it without one, pass --device cpu --preset smoke."
+        )
+    if on_gpu and device.index:
+        raise report.BenchError("The checks use the first GPU. Pick with CUDA_VISIBLE_DEVICES.")
+    backends = ["triton", *["cuda"] * (not torch.version.hip)] if on_gpu else ["cpu"]
+    everything = checks(on_gpu)
+    names = report.select([*(stage.name for stage in everything), *timings.GROUPS], arguments.only)
+    report.make_folder(arguments.out)
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(max(_CORES // 2, 2)) as pool:
+        lines = Path(scratch, "timings")
+
+        def attempt(stage: Stage, seconds: float = DEADLINES[0]) -> Outcome:
+            folder = Path(scratch, str(names.index(stage.name)))
+            outcome = stages.run(stage, folder, start + seconds * (1 + 5 * bool(arguments.only)))
+            print(f"{outcome.name}: {outcome.status}", file=sys.stderr, flush=True)
+            return outcome
+
+        outcomes = list(pool.map(attempt, [stage for stage in everything if stage.name in names]))
+        for group, seconds in zip(timings.GROUPS, DEADLINES[1:], strict=True):
+            if group in names:
+                script = sys.executable, "-m", "bench.gpu.timings", group, str(device)
+                command = *script, arguments.preset, str(lines), *backends
+                outcomes.append(attempt(Stage(group, command), seconds))
+        _write(arguments.out, device, outcomes, _read_rows(lines), backends)
+    if any(outcome.bad for outcome in outcomes):
+        sys.exit(1)

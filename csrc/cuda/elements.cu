@@ -1,0 +1,246 @@
+// A mask entry per element.
+//
+// Memory is folded into rows, a whole number of periods of the logits and the bias. Whatever the
+// tensor's own width, a column then keeps one of each all the way down, and a group takes exactly
+// one Philox call. A thread walks down a band of rows, one group wide.
+#include "dropout.h"
+
+namespace lbd::gpu {
+
+// Element p has index p / stride % count.
+struct Axis {
+  int64_t count, stride;
+};
+
+struct Fold {
+  int64_t groups;  // in a row
+  int64_t steps;   // rows in a band
+  int64_t bands;
+  int64_t inner;
+  Axis biases, examples;
+  int64_t examples_per_row, rest_per_row;  // How far a step moves along `examples`.
+};
+
+template <class Io>
+struct ElementJob {
+  Fold fold;
+  Extent extent;
+  Io io;
+  Noise noise;
+  const float* keep;  // [features], if there are several
+  Evidence evidence;
+};
+
+// A place along an axis, which moves without a division.
+struct Cursor {
+  LBD_DEVICE void place(Axis axis, int64_t position) {
+    index = uint64_t(position) / axis.stride % axis.count;
+    offset = uint64_t(position) % axis.stride;
+  }
+
+  // By `whole` strides, fewer than the count, and `rest` elements, no more than a stride.
+  LBD_DEVICE void advance(Axis axis, int64_t whole, int64_t rest) {
+    offset += rest;
+    index += whole;
+    if (offset >= axis.stride) offset -= axis.stride, ++index;
+    if (index >= axis.count) index -= axis.count;
+  }
+
+  // The value for each element of the group that starts here.
+  LBD_DEVICE Lanes<> spread(Axis axis, const float* values) const {
+    Lanes<> lanes;
+    const int64_t left = axis.stride - offset;
+    const float first = values[index];
+    const float* next = values + index;
+    int change = left < kGroup ? int(left) : kGroup;  // The next lane with another index.
+    LBD_EACH_LANE(lane, kGroup) lanes[lane] = first;
+    if (change == kGroup) return lanes;
+    const int run = axis.stride < kGroup ? int(axis.stride) : kGroup;
+    LBD_EACH_LANE(lane, kGroup - 1) {
+      lanes[lane + 1] = lanes[lane];
+      if (lane + 1 == change) {
+        if (++next == values + axis.count) next = values;
+        lanes[lane + 1] = *next;
+        change += run;
+      }
+    }
+    return lanes;
+  }
+
+  int64_t index = 0, offset = 0;
+};
+
+// One thread's share of a sweep, and what stays the same along it.
+template <bool kFused>
+struct Walk {
+  template <class Job>
+  LBD_DEVICE Walk(const Job& job, bool finds_examples) : fold(job.fold), extent(job.extent) {
+    const uint64_t band = uint64_t(thread_number()) / fold.groups;
+    const int64_t column = (thread_number() - band * fold.groups) * kGroup;
+    start = band * fold.steps * fold.groups * kGroup + column;
+    key = *job.noise.key;
+    if (job.keep) {
+      keep = along(Axis{job.noise.features, fold.inner}, job.keep, column);
+      LBD_EACH_LANE(lane, kGroup) scale[lane] = scale_of(keep[lane]);
+    } else {
+      const float shared = job.noise.keep(0), shared_scale = scale_of(shared);
+      LBD_EACH_LANE(lane, kGroup) keep[lane] = shared, scale[lane] = shared_scale;
+    }
+    LBD_EACH_LANE(lane, kGroup) bias[lane] = -0.0f;
+    if (kFused && job.io.bias) bias = along(fold.biases, job.io.bias, column);
+    if (finds_examples) example.place(fold.examples, start);
+  }
+
+  static LBD_DEVICE Lanes<> along(Axis axis, const float* values, int64_t column) {
+    Cursor cursor;
+    cursor.place(axis, column);
+    return cursor.spread(axis, values);
+  }
+
+  // Calls visit(access) for each of the thread's groups.
+  template <class Visit>
+  LBD_DEVICE void run(Visit visit) {
+    const int64_t width = fold.groups * kGroup, end = start + fold.steps * width;
+    const int64_t wide_end = end < extent.wide ? end : extent.wide;
+    int64_t position = start;
+#pragma unroll 1
+    for (; position < wide_end; position += width) {
+      visit(Wide{position});
+      example.advance(fold.examples, fold.examples_per_row, fold.rest_per_row);
+    }
+#pragma unroll 1
+    for (; position < end && position < extent.numel; position += width) {
+      visit(Narrow<kGroup>{position, extent.numel});
+      example.advance(fold.examples, fold.examples_per_row, fold.rest_per_row);
+    }
+  }
+
+  // A bit for each lane of the present group that is its example's flipped entry.
+  LBD_DEVICE unsigned flipped_lanes(const int64_t* flips, int64_t position) const {
+    unsigned lanes = 0;
+    int64_t index = example.index, first = -example.offset;
+#pragma unroll 1
+    do {
+      const uint64_t lane = uint64_t(flips[index] - position);
+      if (lane < kGroup) lanes |= 1u << lane;
+      if (++index == fold.examples.count) index = 0;
+    } while ((first += fold.examples.stride) < kGroup);
+    return lanes;
+  }
+
+  LBD_DEVICE Lanes<> masks(const Lanes<>& u, bool antithetic) const {
+    Lanes<> m;
+    LBD_EACH_LANE(lane, kGroup) {
+      m[lane] = mask(antithetic ? 1.0f - u[lane] : u[lane], keep[lane], scale[lane]);
+    }
+    return m;
+  }
+
+  const Fold& fold;
+  const Extent& extent;
+  int64_t start;
+  uint64_t key;
+  Lanes<> keep, scale, bias;
+  Cursor example;
+};
+
+// Only the fused form reads flips.
+template <class X, class Y, bool kFused>
+LBD_DEVICE void element_forward(const ElementJob<Forward>& job) {
+  const int64_t* flips = kFused ? job.evidence.flips : nullptr;
+  Walk<kFused> walk(job, flips);
+  walk.run([&](auto access) {
+    const Lanes<> x = access.template load<X>(job.io.x);
+    const Lanes<> u = uniforms(walk.key, access.position);
+    store_masked<Y, kFused>(job.io, access, x, walk.bias, [&](bool antithetic) {
+      Lanes<> own = u;
+      if (const unsigned lanes =
+              flips && !antithetic ? walk.flipped_lanes(flips, access.position) : 0) {
+        LBD_EACH_LANE(lane, kGroup)
+        if (lanes >> lane & 1) own[lane] = flipped(u[lane], walk.keep[lane]);
+      }
+      return walk.masks(own, antithetic);
+    });
+  });
+}
+
+// It runs once for each example, so it may divide.
+static __device__ __noinline__ float correction_at(const ElementJob<Backward>& job,
+                                                   int64_t position, float u, float keep, float g) {
+  Cursor example;
+  example.place(job.fold.examples, position);
+  const Evidence& evidence = job.evidence;
+  return flip_correction(u, keep, g, evidence.gap[example.index], evidence.weight[example.index]);
+}
+
+// The sums are [bands, columns], or for one shared logit [blocks].
+template <class X, class Y, bool kFused>
+LBD_DEVICE void element_backward(const ElementJob<Backward>& job) {
+  const Backward& io = job.io;
+  const Evidence& evidence = job.evidence;
+  Walk<kFused> walk(job, evidence.gap);
+  Lanes<> sums{}, bias_sums{};
+  walk.run([&](auto access) {
+    const Lanes<> upstream = access.template load<Y>(io.grad_y), x = access.template load<X>(io.x);
+    const Lanes<> u = uniforms(walk.key, access.position), m = walk.masks(u, false);
+    const Lanes<> g =
+        store_input_gradient<X, kFused>(io, access, upstream, x, walk.bias, m, bias_sums);
+    const auto add = [&](Estimator known, const Lanes<>& gap) {
+      LBD_EACH_LANE(lane, kGroup) {
+        if (access.has(lane)) {
+          sums[lane] +=
+              logit_gradient(known, u[lane], walk.keep[lane], m[lane], g[lane], gap[lane]);
+        }
+      }
+    };
+    const Estimator estimator = Estimator(evidence.estimator);
+    if (estimator == Estimator::kOnePass) {
+      add(Estimator::kOnePass, {});
+    } else if (estimator == Estimator::kFlip) {
+      add(Estimator::kFlip, {});
+      const unsigned lanes =
+          evidence.flips ? walk.flipped_lanes(evidence.flips, access.position) : 0;
+      if (lanes == 0) return;
+      LBD_EACH_LANE(lane, kGroup) {
+        if (lanes >> lane & 1) {
+          sums[lane] +=
+              correction_at(job, access.position + lane, u[lane], walk.keep[lane], g[lane]);
+        }
+      }
+    } else {
+      const Lanes<> gap =
+          evidence.gap ? walk.example.spread(job.fold.examples, evidence.gap) : Lanes<>{};
+      estimator == Estimator::kArm ? add(Estimator::kArm, gap) : add(Estimator::kDisarm, gap);
+    }
+  });
+
+  const Wide share{thread_number() * kGroup};
+  const bool in_a_band = thread_number() < job.fold.bands * job.fold.groups;
+  if (kFused && io.bias_sums && in_a_band) share.store<float>(io.bias_sums, bias_sums);
+  if (!io.logit_sums) return;
+  if (!job.keep) {
+    store_block_sum(lane_sum(sums), io.logit_sums);
+  } else if (in_a_band) {
+    share.store<float>(io.logit_sums, sums);
+  }
+}
+
+struct KeepJob {
+  Noise noise;
+  float* keep;
+};
+
+// Most GPUs are too slow in float64 for every thread to do this for each of its lanes.
+LBD_DEVICE void fill_keep(const KeepJob& job) {
+  const int64_t feature = thread_number();
+  if (feature < job.noise.features) job.keep[feature] = job.noise.keep(feature);
+}
+
+#define LBD_ELEMENT_KERNELS(form, ...)                                                  \
+  LBD_KERNEL(element_forward_##form, ElementJob<Forward>, element_forward<__VA_ARGS__>) \
+  LBD_KERNEL(element_backward_##form, ElementJob<Backward>, element_backward<__VA_ARGS__>)
+
+LBD_EACH_FORM(LBD_ELEMENT_KERNELS)
+LBD_KERNEL(keep_table, KeepJob, fill_keep)
+
+}  // namespace lbd::gpu

@@ -1,0 +1,84 @@
+// Local reparameterisation and the KL. A thread takes one group.
+#include "../common/variational.h"
+#include "noise.h"
+#include "reduce.h"
+
+namespace lbd::gpu {
+
+// Forward, the input is the mean and the output is the sample. Backward, they are the sample's
+// gradient and the variance's.
+struct SampleJob {
+  Extent extent;
+  const uint64_t* key;
+  const void *input, *variance;
+  void* output;
+};
+
+template <class X, class V, bool kBackward>
+LBD_DEVICE void sample_sweep(const SampleJob& job) {
+  visit_group(job.extent, thread_number() * kGroup, [&](auto access) {
+    const Lanes<> in = access.template load<X>(job.input),
+                  v = access.template load<V>(job.variance);
+    Lanes<> out = uniforms(*job.key, access.position);
+    LBD_EACH_LANE(i, kGroup / 2) {
+      const NormalPair pair = normal_pair(out[2 * i], out[2 * i + 1]);
+      out[2 * i] = pair.even;
+      out[2 * i + 1] = pair.odd;
+    }
+    if constexpr (kBackward) {
+      LBD_EACH_LANE(lane, kGroup) out[lane] = variance_gradient(in[lane], v[lane], out[lane]);
+      access.template store<V>(job.output, out);
+    } else {
+      LBD_EACH_LANE(lane, kGroup) out[lane] = sample(in[lane], v[lane], out[lane]);
+      access.template store<X>(job.output, out);
+    }
+  });
+}
+
+struct KlJob {
+  Extent extent;
+  const void* weight;
+  const float* log_sigma2;
+  float *grad_weight, *grad_log_sigma2;  // Both or neither are null.
+  float* sums;                           // [blocks]
+  double k1, k2, k3;
+};
+
+template <class X>
+LBD_DEVICE void kl_sweep(const KlJob& job) {
+  const KlConstants k{float(job.k1), float(job.k2), float(job.k3)};
+  float total = 0.0f;
+  visit_group(job.extent, thread_number() * kGroup, [&](auto access) {
+    Lanes<> weight = access.template load<X>(job.weight);  // Past the end it is 0, and has no KL.
+    Lanes<> log_sigma2 = access.template load<float>(job.log_sigma2), slopes;
+    LBD_EACH_LANE(lane, kGroup) {
+      const float t = minus_log_alpha(weight[lane], log_sigma2[lane]), a = k.k3 * t - k.k2;
+      const KlTerm term = kl_term(t, a, expf(-fabsf(t)), expf(-fabsf(a)), k);
+      total += term.kl;
+      slopes[lane] = term.slope;
+    }
+    if (!job.grad_weight) return;
+    LBD_EACH_LANE(lane, kGroup) {
+      weight[lane] = kl_weight_gradient(weight[lane], slopes[lane]);
+      slopes[lane] = -slopes[lane];
+    }
+    access.template store<float>(job.grad_weight, weight);
+    access.template store<float>(job.grad_log_sigma2, slopes);
+  });
+  store_block_sum(total, job.sums);
+}
+
+#define LBD_SAMPLE_KERNELS(X, V)                                             \
+  LBD_KERNEL(sample_forward_##X##_##V, SampleJob, sample_sweep<X, V, false>) \
+  LBD_KERNEL(sample_backward_##X##_##V, SampleJob, sample_sweep<X, V, true>)
+
+LBD_SAMPLE_KERNELS(float32, float32)
+LBD_SAMPLE_KERNELS(bfloat16, bfloat16)
+LBD_SAMPLE_KERNELS(bfloat16, float32)
+LBD_SAMPLE_KERNELS(float16, float16)
+LBD_SAMPLE_KERNELS(float16, float32)
+LBD_KERNEL(kl_float32, KlJob, kl_sweep<float32>)
+LBD_KERNEL(kl_bfloat16, KlJob, kl_sweep<bfloat16>)
+LBD_KERNEL(kl_float16, KlJob, kl_sweep<float16>)
+
+}  // namespace lbd::gpu

@@ -1,0 +1,51 @@
+// The part of CUDA that csrc/cuda uses, so that a C++ compiler can build those files unchanged.
+// grid.cpp runs their launches.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "../../csrc/common/half.h"
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(threads)
+#define __shared__ static  // Blocks run one after another.
+
+struct dim3 {
+  dim3(unsigned x = 1) : x(x) {}
+  unsigned x;
+};
+extern dim3 threadIdx, blockIdx;
+
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
+
+inline float __uint_as_float(uint32_t word) { return lbd::bit_cast<float>(word); }
+inline uint32_t __float_as_uint(float value) { return lbd::bit_cast<uint32_t>(value); }
+inline float __frcp_rn(float value) { return 1.0f / value; }
+
+void __syncthreads();
+float __shfl_xor_sync(unsigned members, float value, int distance);
+
+using cudaStream_t = struct Stream*;
+enum cudaError_t {
+  cudaSuccess = 0,
+  cudaErrorInvalidValue = 1,
+  cudaErrorInvalidConfiguration = 9,
+  cudaErrorLaunchFailure = 719
+};
+const char* cudaGetErrorString(cudaError_t error);
+cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, const std::function<void()>& body);
+
+template <class Job>
+cudaError_t cudaLaunchKernel(void (*kernel)(Job), dim3 grid, dim3 block, void** arguments, size_t,
+                             cudaStream_t stream) {
+  static_assert(sizeof(Job) <= 4096);
+  return run_grid(grid, block, stream, [=] { kernel(*static_cast<Job*>(arguments[0])); });
+}
