@@ -87,7 +87,7 @@ def cuda_on_host(tmp_path_factory):
     flags += ["-O1", "-fsanitize=alignment", "-fno-sanitize-recover"]  # As a GPU would, stop.
     if "asan" in os.environ.get("LD_PRELOAD", ""):
         flags += ["-O0", "-fsanitize=address,undefined"]
-    sources = ["-xc++", *ROOT.glob("csrc/cuda/*.cu"), shim / "grid.cpp"]
+    sources = ["-DLBD_EMULATE_CUDA", "-xc++", *ROOT.glob("csrc/cuda/*.cu"), shim / "grid.cpp"]
     env = os.environ | {"LD_PRELOAD": ""}
     subprocess.run(["c++", *flags, f"-I{shim}", *sources, "-o", path], check=True, env=env)
     return ctypes.CDLL(str(path))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import re
 import subprocess
@@ -26,11 +27,17 @@ emulated = pytest.mark.parametrize("device", ["cuda-emulated"], indirect=True)
 
 def run_each_kernel(device):
     for dtype in _check.KERNEL_DTYPES:
-        for shape, channels in (((5, 37), False), ((2, 5, 24), True), ((2, 5, 7), True)):
-            x = nonzero(shape, dtype, device=device)
-            assert_parity(x, shape[1:2], channels)
-            for wide in {False, dtype != torch.float32}:
-                assert_fused_parity(x, 1, channels, "bias gelu residual", wide=wide)
+        widths = [False, *[True] * (dtype != torch.float32)]
+        for width in (24, 37):
+            x = nonzero((5, width), dtype, device=device)
+            assert_estimator_parity(x, (width,), False, "flip", True)
+            for wide, activation in itertools.product(widths, ["relu", "gelu"]):
+                assert_fused_parity(x, 1, False, f"bias {activation} residual", "flip", wide)
+        for size, order in itertools.product([8, 7], [None, (0, 2, 1)]):
+            x = nonzero((2, size, 3 * size), dtype, order, device)
+            assert_parity(x, (size,), True)
+            for wide in widths:
+                assert_fused_parity(x, 1, True, "bias gelu residual", wide=wide)
         x = nonzero((1031,), dtype, device=device)
         for variance in {dtype, torch.float32}:
             assert_sampling_parity(x, x.abs().to(variance))

@@ -69,7 +69,8 @@ def assert_fused_parity(x, dim, channels, parts, estimator=None, wide=False, **o
         return *outputs, *torch.autograd.grad(loss, [x, *given.values(), *layer.parameters()])
 
     actual = run(fused, lambda: fused(x, **given))
-    expected = run(plain, lambda: around(plain, x.float(), dim, activation, **given))
+    rounded = output if estimator else torch.float32  # A gap shows the outputs' rounding.
+    expected = run(plain, lambda: around(plain, x.float(), dim, activation, **given).to(rounded))
     assert actual[0].dtype == output
     for a, b in zip(actual, expected, strict=True):
         if a.shape == x.shape:

@@ -39,8 +39,8 @@ class Row:
 
 
 def judge(name: str, target: str, case: Case, launches: "list[Launch]") -> Row:
-    """The last launch sweeps the tensors. Any others fill small tables for it."""
-    *tables, sweep = launches
+    """The launch with most work sweeps the tensors. Any others see to small tables and flips."""
+    *tables, sweep = sorted(launches, key=lambda launch: launch.threads * launch.steps)
     moved = case.read * sweep.lanes, case.written * sweep.lanes
     thread = typical_thread(sweep.kernel.code, sweep.steps, *moved, sweep.unrolled)
     total = thread.instructions * sweep.threads

@@ -1,8 +1,8 @@
 """What a typical thread of a kernel does, from the routes through its machine code.
 
 Nothing runs, so the route has to be inferred. It must move the thread's data, as widely as any
-route does, with no needless tensor and no subroutine that it can avoid: those hold rare cases, such
-as a subnormal divisor. Of such routes it is the longest, so the count is an upper bound wherever a
+route does, with no needless tensor, and no subroutine or second sweep that it can avoid: those hold
+rare cases, such as a subnormal divisor or a tensor's last few elements. Of such routes it is the longest, so the count is an upper bound wherever a
 kernel chooses at run time.
 """
 
@@ -48,15 +48,18 @@ def _blocks(code: list[Instruction]) -> nx.DiGraph:
     return graph.subgraph({0, *nx.descendants(graph, 0)}).copy()
 
 
-def _open_loops(graph: nx.DiGraph) -> set[int]:
-    """Make each loop run once and leave, and return the blocks that were in one."""
+def _open_loops(graph: nx.DiGraph) -> tuple[set[int], set[int]]:
+    """Make each loop run once and leave. Return their blocks, and the heads of those that store."""
     looped: set[int] = set()
+    sweeps = set()
     for loop in list(nx.strongly_connected_components(graph)):
         inner = graph.subgraph(loop).copy()
         if not inner.edges:
             continue
         looped |= loop
         head = min(block for block in loop if block == 0 or set(graph.pred[block]) - loop)
+        if any(step.stores for block in loop for step in graph.nodes[block]["code"]):
+            sweeps.add(head)
         exits = {after for block in loop for after in graph[block]} - loop
         order = {block: i for i, block in enumerate(nx.dfs_postorder_nodes(inner, head))}
         for source, target in inner.edges:
@@ -64,17 +67,17 @@ def _open_loops(graph: nx.DiGraph) -> set[int]:
                 graph.remove_edge(source, target)
                 if target == head:
                     graph.add_edges_from((source, after) for after in exits)
-    return looped
+    return looped, sweeps
 
 
 def _routes(code: list[Instruction], steps: int) -> Iterator[tuple[_Part, bool, int, int, int]]:
-    """Yield the accesses, whether they loop, the calls, and the cost outside and inside loops.
+    """Yield the accesses, whether they loop, the calls and sweeps, and the cost outside and inside loops.
 
     Of the routes that are alike but for their cost, only the longest comes.
     """
     graph = _blocks(code)
-    looped = _open_loops(graph)
-    sweeps_in_a_loop = any(step.stores for block in looped for step in graph.nodes[block]["code"])
+    looped, sweeps = _open_loops(graph)
+    sweeps_in_a_loop = bool(sweeps)
     best: dict[int, dict[tuple[_Part, int], tuple[int, int]]] = {0: {(_Part(), 0): (0, 0)}}
     for block in nx.topological_sort(graph):
         if block == _END:
@@ -82,7 +85,10 @@ def _routes(code: list[Instruction], steps: int) -> Iterator[tuple[_Part, bool, 
         own, inside = graph.nodes[block].get("code", []), block in looped
         moving = own if inside == sweeps_in_a_loop else []
         part = _Part(*(tuple(filter(None, (s[kind] for s in moving))) for kind in (-2, -1)))
-        cost, calls = sum(step.cost for step in own), sum(step.call for step in own)
+        cost, calls = (
+            sum(step.cost for step in own),
+            sum(step.call for step in own) + (block in sweeps),
+        )
         for (before, called), (once, each) in best.pop(block, {}).items():
             state = before + part, called + calls
             total = (once, each + cost) if inside else (once + cost, each)

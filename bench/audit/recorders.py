@@ -18,7 +18,7 @@ from bench.audit.listings import Kernel, from_amdgcn, from_cuobjdump
 from bench.report import BenchError
 from lbd_kernels._backends import cuda_build
 from lbd_kernels._backends.cuda import CudaBackend
-from lbd_kernels._backends.tiling import GROUP, THREADS
+from lbd_kernels._backends.tiling import GROUP, THREADS, cdiv
 from lbd_kernels._backends.triton import TritonBackend
 
 TRITON_TARGETS = {
@@ -97,8 +97,8 @@ class CudaRecorder(CudaBackend):
         self, name: str, on: Tensor, threads: int, job: struct.Struct, *fields: Any
     ) -> None:
         launch = Launch(name, cuda_kernels()[self.target, f"{name}_kernel"], threads)
-        if name.startswith("element"):
+        if name.startswith(("element_forward", "element_backward")):
             launch = launch._replace(steps=fields[1])
         elif name.startswith("channel"):
-            launch = launch._replace(steps=fields[4], lanes=int(name.split("_")[2]))
+            launch = launch._replace(steps=cdiv(fields[4] * int(name.split("_")[2]), GROUP))
         self.launches.append(launch)

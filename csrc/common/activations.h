@@ -1,6 +1,7 @@
 // The activations that can be fused before a mask. Loops over them vectorise.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "elementary.h"
@@ -13,9 +14,21 @@ struct Activated {
   float value, slope;
 };
 
-// x Phi(x). The normal tail is formula 26.2.17 of Abramowitz and Stegun, good to 7.5e-8.
-// It is a multiple of the density, so the slope needs no second exponential.
+// The normal tail over the density, at t = 1 / (1 + 0.2316419 |x|): formula 26.2.17 of Abramowitz
+// and Stegun. The tail is good to 7.5e-8.
+LBD_INLINE float tail_ratio(float t) {
+  return t * polynomial(t, 0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f, 1.330274429f);
+}
+
+// x Phi(x). The tail is a multiple of the density, so the slope needs no second exponential.
 LBD_INLINE Activated gelu(float x) {
+#if defined(__CUDACC__) || defined(LBD_EMULATE_CUDA)
+  // A GPU's exponential is one instruction, and needs no limit on x.
+  const float density = 0.398942280f * quick_exp2(-0.721347520f * x * x);
+  const float tail = density * tail_ratio(quick_reciprocal(1.0f + 0.2316419f * fabsf(x)));
+  const float cdf = x < 0.0f ? tail : 1.0f - tail;
+  return {x * cdf, cdf + x * density};
+#else
   // |x|, held at 8, where the tail is 6e-16. On floats, GCC would make that a branch and a blend.
   const int32_t bits = bit_cast<int32_t>(x) & 0x7FFFFFFF;
   const float a = bit_cast<float>(bits < 0x41000000 ? bits : 0x41000000);
@@ -27,10 +40,10 @@ LBD_INLINE Activated gelu(float x) {
   const float density =
       bit_cast<float>(bit_cast<uint32_t>(mantissa) + (bit_cast<uint32_t>(shifted) << 23));
   const float t = 1.0f / (1.0f + 0.2316419f * a);
-  const float ratio = t * polynomial(t, 0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f,
-                                     1.330274429f);
+  const float ratio = tail_ratio(t);
   const float left = density * (ratio - a) + 0.0f * x;  // The slope at -a, or NaN if x is.
   return {(x < 0.0f ? 0.0f : x) - density * (a * ratio), x < 0.0f ? left : 1.0f - left};
+#endif
 }
 
 // NaN stays NaN, and lets the gradient through, as in torch.

@@ -2,6 +2,7 @@
 // Each is a minimax polynomial, good to about 2e-7 of the result.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "half.h"
@@ -60,6 +61,25 @@ LBD_INLINE float sin_pi(float t) {
 }
 LBD_INLINE float cos_pi(float t) {
   return polynomial(t * t, 0.99999994f, -4.93479061f, 4.05836916f, -1.33161199f, 0.219169602f);
+}
+
+// On a GPU each is one instruction, good to two units in the last place, and flushes subnormals.
+LBD_INLINE float quick_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1.0f / x;
+#endif
+}
+
+LBD_INLINE float quick_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
 }
 
 }  // namespace lbd

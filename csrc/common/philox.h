@@ -21,9 +21,19 @@ struct PhiloxWords {
   uint32_t w0, w1, w2, w3;
 };
 
+LBD_INLINE uint64_t wide_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__  // Left to itself, nvcc follows each one with an addition of zero.
+  uint64_t product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+#else
+  return uint64_t{a} * b;
+#endif
+}
+
 LBD_INLINE PhiloxWords philox_round(PhiloxWords c, uint32_t key0, uint32_t key1) {
-  const uint64_t product0 = uint64_t{kPhiloxMultiplier0} * c.w0;
-  const uint64_t product1 = uint64_t{kPhiloxMultiplier1} * c.w2;
+  const uint64_t product0 = wide_product(c.w0, kPhiloxMultiplier0);
+  const uint64_t product1 = wide_product(c.w2, kPhiloxMultiplier1);
   return {uint32_t(product1 >> 32) ^ c.w1 ^ key0, uint32_t(product1),
           uint32_t(product0 >> 32) ^ c.w3 ^ key1, uint32_t(product0)};
 }

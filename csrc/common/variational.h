@@ -52,7 +52,7 @@ LBD_INLINE float minus_log_alpha(float weight, float log_sigma2) {
 
 // Takes exp_t = exp(-|t|) and exp_a = exp(-|a|) with a = k3 t - k2, so that nothing overflows.
 LBD_INLINE KlTerm kl_term(float t, float a, float exp_t, float exp_a, KlConstants k) {
-  const float both = 1.0f / ((1.0f + exp_t) * (1.0f + exp_a));
+  const float both = quick_reciprocal((1.0f + exp_t) * (1.0f + exp_a));
   const float upper_t = both * (1.0f + exp_a), upper_a = both * (1.0f + exp_t);
   const float lower_a = upper_a * exp_a;
   const float softplus = (t < 0.0f ? 0.0f : t) + log1p_unit(exp_t);

@@ -56,10 +56,20 @@ LBD_DEVICE uint32_t pack(const float* lanes, float16) {
   return word_of(__floats2half2_rn(lanes[0], lanes[1]));
 }
 
+// nvcc may split an assignment into four stores.
+LBD_DEVICE void store_whole(uint4* to, uint4 quad) {
+#ifdef __CUDA_ARCH__
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+               "r"(quad.x), "r"(quad.y), "r"(quad.z), "r"(quad.w)
+               : "memory");
+#else
+  *to = quad;
+#endif
+}
+
 // A whole group, 128 bits at a time. It must start on a multiple of 16 bytes.
 struct Wide {
   static constexpr int kCount = kGroup;
-  LBD_DEVICE bool has(int) const { return true; }
 
   template <class T>
   LBD_DEVICE Lanes<> load(const void* data) const {
@@ -81,34 +91,36 @@ struct Wide {
     LBD_EACH_LANE(i, 2 / kEach) {
       uint32_t words[4];
       LBD_EACH_LANE(j, 4) words[j] = pack(&lanes.values[(4 * i + j) * kEach], T());
-      to[i] = make_uint4(words[0], words[1], words[2], words[3]);
+      store_whole(to + i, make_uint4(words[0], words[1], words[2], words[3]));
     }
   }
 
   int64_t position;
 };
 
-// Lanes at any address, one at a time. Those from `end` on read as zero, and are not written.
-template <int kLanes>
+// Lanes at any address and `stride` apart, one at a time. Those from `left` elements on read
+// as zero, and are not written. An int spares the arithmetic that 64 bits take.
+template <int kLanes, class Distance = int>
 struct Narrow {
   static constexpr int kCount = kLanes;
-  LBD_DEVICE bool has(int lane) const { return lane == 0 || lane < end - position; }
+  LBD_DEVICE bool has(int lane) const { return lane == 0 || lane * stride < left; }
 
   template <class T>
   LBD_DEVICE Lanes<kCount> load(const void* data) const {
     const T* from = static_cast<const T*>(data) + position;
     Lanes<kCount> lanes;
-    LBD_EACH_LANE(lane, kCount) lanes[lane] = has(lane) ? widen(from[lane]) : 0.0f;
+    LBD_EACH_LANE(lane, kCount) lanes[lane] = has(lane) ? widen(from[lane * stride]) : 0.0f;
     return lanes;
   }
 
   template <class T>
   LBD_DEVICE void store(void* data, const Lanes<kCount>& lanes) const {
     T* to = static_cast<T*>(data) + position;
-    LBD_EACH_LANE(lane, kCount) if (has(lane)) narrow(lanes[lane], to + lane);
+    LBD_EACH_LANE(lane, kCount) if (has(lane)) narrow(lanes[lane], to + lane * stride);
   }
 
-  int64_t position, end;
+  int64_t position;
+  Distance left, stride = 1;
 };
 
 // The elements of a sweep, and how many of the first it may reach by Wide: a multiple of kGroup,
@@ -117,14 +129,28 @@ struct Extent {
   int64_t numel, wide;
 };
 
-// Calls visit(access) for the group at `position`, if there is one.
-template <class Visit>
-LBD_DEVICE void visit_group(Extent extent, int64_t position, Visit visit) {
-  if (position < extent.wide) {
-    visit(Wide{position});
-  } else if (position < extent.numel) {
-    visit(Narrow<kGroup>{position, extent.numel});
+// The group at `position`, which is within the extent: by Wide if it can be.
+struct Group {
+  static constexpr int kCount = kGroup;
+  LBD_DEVICE bool wide() const { return position < extent.wide; }
+  LBD_DEVICE Narrow<kGroup> narrowly() const {
+    return {position, int(least(extent.numel - position, kGroup))};
   }
-}
+
+  template <class T>
+  LBD_DEVICE Lanes<> load(const void* data) const {
+    if (wide()) return Wide{position}.load<T>(data);
+    return narrowly().load<T>(data);
+  }
+
+  template <class T>
+  LBD_DEVICE void store(void* data, const Lanes<>& lanes) const {
+    if (wide()) return Wide{position}.store<T>(data, lanes);
+    narrowly().store<T>(data, lanes);
+  }
+
+  Extent extent;
+  int64_t position;
+};
 
 }  // namespace lbd::gpu

@@ -47,8 +47,7 @@ LBD_DEVICE void draw_factors(const EntryJob& job) {
 struct Slabs {
   int64_t entries, channels, area;
   int64_t slabs, steps;
-  int64_t last;       // The channels are innermost.
-  int64_t team_bits;  // If not, 2^this many threads share a slab of one entry.
+  int64_t team_bits;  // 2^this many threads share a slab, unless the channels are innermost.
 };
 
 template <class Io>
@@ -59,27 +58,31 @@ struct ChannelJob {
 };
 
 // One thread's share of a sweep: up to `steps` runs of kCount elements, `stride` apart.
-template <int kCount>
+// With kLast, the channels are innermost.
+template <int kCount, bool kLast>
 struct Share {
+  static constexpr bool kAcross = kLast && kCount > 1;  // Each lane has its own channel.
+
   LBD_DEVICE explicit Share(const Slabs& shape) : shape(shape) {
     const uint64_t thread = thread_number();
-    if (shape.last) {
+    if (kLast) {
       const uint64_t columns = shape.channels / kCount, row = thread / columns;
       const int64_t example = row / shape.slabs, channel = (thread - row * columns) * kCount;
       slab = row - example * shape.slabs;
       entry = example * shape.channels + channel;
       position = (example * shape.area + slab) * shape.channels + channel;
       stride = shape.slabs * shape.channels;
-      end = (example + 1) * shape.area * shape.channels;
+      end = least(position + shape.steps * stride, (example + 1) * shape.area * shape.channels);
     } else {
       const uint64_t team = thread >> shape.team_bits;
       entry = shape.slabs == 1 ? team : team / shape.slabs;
-      slab = team - entry * shape.slabs;
-      stride = kCount << shape.team_bits;
-      position = entry * shape.area + slab * shape.steps * stride + member() * kCount;
-      end = (entry + 1) * shape.area;
+      const uint32_t step = kCount << shape.team_bits, span = uint32_t(shape.steps) * step;
+      const uint32_t own = uint32_t(team) - uint32_t(entry) * uint32_t(shape.slabs);
+      const int64_t first = entry * shape.area, offset = uint64_t{own} * span;
+      slab = own, stride = step;
+      position = first + offset + member() * kCount;
+      end = first + least(offset + span, shape.area);
     }
-    if (position + shape.steps * stride < end) end = position + shape.steps * stride;
     real = entry < shape.entries;
     if (!real) entry = end = 0;
   }
@@ -87,36 +90,39 @@ struct Share {
   LBD_DEVICE int member() const { return threadIdx.x & ((1 << shape.team_bits) - 1); }
 
   // Each lane's value, from a row that has lane 0's at `first`.
-  LBD_DEVICE Lanes<kCount> gather(const float* first) const {
-    Lanes<kCount> lanes;
-    LBD_EACH_LANE(lane, kCount) lanes[lane] = first[shape.last ? lane : 0];
+  LBD_DEVICE Lanes<> gather(const float* first) const {
+    Lanes<> lanes;
+    LBD_EACH_LANE(lane, kGroup) lanes[lane] = first[kAcross ? lane : 0];
     return lanes;
   }
 
-  LBD_DEVICE Lanes<kCount> biases(const float* bias) const {
+  LBD_DEVICE Lanes<> biases(const float* bias) const {
     if (bias) return gather(bias + uint64_t(entry) % shape.channels);
-    Lanes<kCount> nothing;
-    LBD_EACH_LANE(lane, kCount) nothing[lane] = -0.0f;
+    Lanes<> nothing;
+    LBD_EACH_LANE(lane, kGroup) nothing[lane] = -0.0f;
     return nothing;
   }
 
+  // Single elements go several steps at a time, so that their loads overlap.
   template <class Visit>
   LBD_DEVICE void run(Visit visit) const {
 #pragma unroll 1
-    for (int64_t p = position; p < end; p += stride) {
+    for (int64_t p = position; p < end; p += kGroup / kCount * stride) {
       if constexpr (kCount == kGroup) {
         visit(Wide{p});
+      } else if constexpr (kLast) {
+        visit(Narrow<kGroup, int64_t>{p, end - p, stride});
       } else {
-        visit(Narrow<1>{p, end});
+        visit(Narrow<kGroup>{p, int(end - p), int(stride)});
       }
     }
   }
 
   // To sums[slab, entry]. Every thread must make the call.
-  LBD_DEVICE void store_sums(float* sums, const Lanes<kCount>& lanes) const {
+  LBD_DEVICE void store_sums(float* sums, const Lanes<>& lanes) const {
     float* to = sums + slab * shape.entries + entry;
-    if (shape.last) {
-      LBD_EACH_LANE(lane, kCount) if (real) to[lane] = lanes[lane];
+    if (kAcross) {
+      LBD_EACH_LANE(lane, kGroup) if (real) to[lane] = lanes[lane];
     } else {
       const float total = team_sum(lane_sum(lanes), 1 << shape.team_bits);
       if (real && member() == 0) *to = total;
@@ -128,46 +134,51 @@ struct Share {
   bool real;
 };
 
-template <int kCount, class X, class Y, bool kFused>
+template <int kCount, bool kLast, class X, class Y, Form kForm>
 LBD_DEVICE void channel_forward(const ChannelJob<Forward>& job) {
-  const Share<kCount> share(job.shape);
+  const Share<kCount, kLast> share(job.shape);
   const float* row = job.table + share.entry;
   const auto m = share.gather(row), other = share.gather(row + job.shape.entries);
-  const auto bias = share.biases(kFused ? job.io.bias : nullptr);
+  const auto bias = share.biases(kForm != kPlain ? job.io.bias : nullptr);
   share.run([&](auto access) {
-    store_masked<Y, kFused>(job.io, access, access.template load<X>(job.io.x), bias,
-                            [&](bool antithetic) { return antithetic ? other : m; });
+    store_masked<Y, kForm>(job.io, access, access.template load<X>(job.io.x), bias,
+                           [&](bool antithetic) { return antithetic ? other : m; });
   });
 }
 
 // The sums are [slabs, entries].
-template <int kCount, class X, class Y, bool kFused>
+template <int kCount, bool kLast, class X, class Y, Form kForm>
 LBD_DEVICE void channel_backward(const ChannelJob<Backward>& job) {
   const Backward& io = job.io;
-  const Share<kCount> share(job.shape);
+  const Share<kCount, kLast> share(job.shape);
   const float* row = job.table + share.entry;
-  const auto m = share.gather(row), bias = share.biases(kFused ? io.bias : nullptr);
-  Lanes<kCount> sums{}, bias_sums{};
+  const auto m = share.gather(row), bias = share.biases(kForm != kPlain ? io.bias : nullptr);
+  Lanes<> sums{}, bias_sums{};
   share.run([&](auto access) {
     const auto upstream = access.template load<Y>(io.grad_y), x = access.template load<X>(io.x);
-    const auto g = store_input_gradient<X, kFused>(io, access, upstream, x, bias, m, bias_sums);
-    LBD_EACH_LANE(lane, kCount) sums[lane] += g[lane];
+    const auto g = store_input_gradient<X, kForm>(io, access, upstream, x, bias, m, bias_sums);
+    LBD_EACH_LANE(lane, kGroup) sums[lane] += g[lane];
   });
-  if (kFused && io.bias_sums) share.store_sums(io.bias_sums, bias_sums);
+  if (kForm != kPlain && io.bias_sums) share.store_sums(io.bias_sums, bias_sums);
   if (!io.logit_sums) return;
   const auto factors = share.gather(row + job.shape.entries);
-  LBD_EACH_LANE(lane, kCount) sums[lane] *= factors[lane];
+  LBD_EACH_LANE(lane, kGroup) sums[lane] *= factors[lane];
   share.store_sums(io.logit_sums, sums);
 }
 
-// By groups where the innermost rows are aligned, and otherwise by single elements.
-#define LBD_CHANNEL_KERNELS(form, ...)                                                          \
-  LBD_KERNEL(channel_forward_8_##form, ChannelJob<Forward>, channel_forward<8, __VA_ARGS__>)    \
-  LBD_KERNEL(channel_forward_1_##form, ChannelJob<Forward>, channel_forward<1, __VA_ARGS__>)    \
-  LBD_KERNEL(channel_backward_8_##form, ChannelJob<Backward>, channel_backward<8, __VA_ARGS__>) \
-  LBD_KERNEL(channel_backward_1_##form, ChannelJob<Backward>, channel_backward<1, __VA_ARGS__>)
+#define LBD_BOTH_WAYS(name, ...)                                                        \
+  LBD_KERNEL(channel_forward_##name, ChannelJob<Forward>, channel_forward<__VA_ARGS__>) \
+  LBD_KERNEL(channel_backward_##name, ChannelJob<Backward>, channel_backward<__VA_ARGS__>)
 
-LBD_EACH_FORM(LBD_CHANNEL_KERNELS)
+// By groups where the innermost rows are aligned, and otherwise by single elements.
+#define LBD_CHANNEL_KERNELS(form, ...)                 \
+  LBD_BOTH_WAYS(8_first_##form, 8, false, __VA_ARGS__) \
+  LBD_BOTH_WAYS(1_first_##form, 1, false, __VA_ARGS__) \
+  LBD_BOTH_WAYS(8_last_##form, 8, true, __VA_ARGS__)   \
+  LBD_BOTH_WAYS(1_last_##form, 1, true, __VA_ARGS__)
+
+LBD_EACH_PLAIN_FORM(LBD_CHANNEL_KERNELS)
+LBD_EACH_FUSED_FORM(LBD_CHANNEL_KERNELS, , kAny)
 LBD_KERNEL(entry_masks, EntryJob, draw_masks)
 LBD_KERNEL(entry_factors, EntryJob, draw_factors)
 

@@ -45,14 +45,21 @@ struct Evidence {
   const float* weight;
 };
 
-// The build makes `/` approximate, and the scale must be the same on every backend.
-LBD_DEVICE float scale_of(float keep) { return __frcp_rn(keep); }
+// The build makes `/` approximate, and the scale must be the same on every backend. One step of
+// Newton's method rounds it correctly. That is __frcp_rn, without its branch for extreme numbers.
+LBD_DEVICE float scale_of(float keep) {
+  const float guess = quick_reciprocal(keep);
+  return fmaf(guess, -fmaf(keep, guess, -1.0f), guess);
+}
+
+// Which neighbours a kernel has code for. The GELU's would cost the others registers.
+enum Form { kPlain, kAny, kGelu, kNoGelu };
 
 // A uniform that gives the other mask. keep is never 0 or 1.
 LBD_DEVICE float flipped(float u, float keep) { return u < keep ? 1.0f : 0.0f; }
 
 // Replaces x by activation(x + bias), and returns the slopes.
-template <int kCount>
+template <Form kForm, int kCount>
 LBD_DEVICE Lanes<kCount> activate_lanes(int64_t activation, Lanes<kCount>& x,
                                         const Lanes<kCount>& bias) {
   Lanes<kCount> slopes;
@@ -63,34 +70,33 @@ LBD_DEVICE Lanes<kCount> activate_lanes(int64_t activation, Lanes<kCount>& x,
       slopes[lane] = result.slope;
     }
   };
-  switch (Activation(activation)) {  // Once, and not in each lane.
-    case Activation::kGelu:
-      apply(Activation::kGelu);
-      break;
-    case Activation::kRelu:
-      apply(Activation::kRelu);
-      break;
-    default:
-      apply(Activation::kNone);
+  // Chosen once, and not in each lane.
+  if (kForm == kGelu || (kForm == kAny && Activation(activation) == Activation::kGelu)) {
+    apply(Activation::kGelu);
+  } else if (Activation(activation) == Activation::kRelu) {
+    apply(Activation::kRelu);
+  } else {
+    apply(Activation::kNone);
   }
   return slopes;
 }
 
 // Reads x once, and writes it under each mask whose output is wanted.
 // masks(antithetic) gives the lanes of one mask.
-template <class Y, bool kFused, class Access, class Masks>
+template <class Y, Form kForm, class Access, class Masks>
 LBD_DEVICE void store_masked(const Forward& io, Access access, Lanes<Access::kCount> x,
                              const Lanes<Access::kCount>& bias, Masks masks) {
   constexpr int kCount = Access::kCount;
   Lanes<kCount> residual;
-  if constexpr (kFused) {
+  if constexpr (kForm != kPlain) {
     LBD_EACH_LANE(lane, kCount) residual[lane] = -0.0f;  // Adding it changes no number.
     if (io.residual) residual = access.template load<Y>(io.residual);
-    activate_lanes(io.activation, x, bias);
+    activate_lanes<kForm>(io.activation, x, bias);
   }
   const auto write = [&](void* output, Lanes<kCount> m) {
-    LBD_EACH_LANE(lane, kCount)
-    m[lane] = kFused ? x[lane] * m[lane] + residual[lane] : x[lane] * m[lane];
+    LBD_EACH_LANE(lane, kCount) {
+      m[lane] = kForm == kPlain ? x[lane] * m[lane] : x[lane] * m[lane] + residual[lane];
+    }
     access.template store<Y>(output, m);
   };
   if (io.y) write(io.y, masks(false));
@@ -98,18 +104,19 @@ LBD_DEVICE void store_masked(const Forward& io, Access access, Lanes<Access::kCo
 }
 
 // Writes grad_x and adds it to bias_sums. Returns g: grad_y times what the mask multiplied.
-template <class X, bool kFused, class Access, int kCount>
+template <class X, Form kForm, class Access, int kCount>
 LBD_DEVICE Lanes<kCount> store_input_gradient(const Backward& io, Access access,
                                               const Lanes<kCount>& upstream, Lanes<kCount> x,
                                               const Lanes<kCount>& bias, const Lanes<kCount>& m,
                                               Lanes<kCount>& bias_sums) {
   Lanes<kCount> gradient;
   LBD_EACH_LANE(lane, kCount) gradient[lane] = upstream[lane] * m[lane];
-  if constexpr (kFused) {
-    const Lanes<kCount> slopes = activate_lanes(io.activation, x, bias);
+  if constexpr (kForm != kPlain) {
+    const Lanes<kCount> slopes = activate_lanes<kForm>(io.activation, x, bias);
     LBD_EACH_LANE(lane, kCount) {
-      gradient[lane] = chain(gradient[lane], slopes[lane]);
-      if (access.has(lane)) bias_sums[lane] += gradient[lane];
+      gradient[lane] =
+          kForm == kGelu ? gradient[lane] * slopes[lane] : chain(gradient[lane], slopes[lane]);
+      bias_sums[lane] += gradient[lane];
     }
   }
   if (io.grad_x) access.template store<X>(io.grad_x, gradient);
@@ -119,12 +126,17 @@ LBD_DEVICE Lanes<kCount> store_input_gradient(const Backward& io, Access access,
 
 }  // namespace lbd::gpu
 
-// define(name's suffix, the dtype of x, that of the output, kFused) for each form of a sweep.
-#define LBD_EACH_FORM(define)                                                                      \
-  define(float32_plain, float32, float32, false) define(bfloat16_plain, bfloat16, bfloat16, false) \
-      define(float16_plain, float16, float16, false)                                               \
-          define(float32_float32, float32, float32, true)                                          \
-              define(bfloat16_bfloat16, bfloat16, bfloat16, true)                                  \
-                  define(bfloat16_float32, bfloat16, float32, true)                                \
-                      define(float16_float16, float16, float16, true)                              \
-                          define(float16_float32, float16, float32, true)
+// Each calls define(name's suffix, the dtype of x, that of the output, the form).
+// clang-format off
+#define LBD_EACH_PLAIN_FORM(define)                   \
+  define(float32_plain, float32, float32, kPlain)     \
+  define(bfloat16_plain, bfloat16, bfloat16, kPlain)  \
+  define(float16_plain, float16, float16, kPlain)
+
+#define LBD_EACH_FUSED_FORM(define, suffix, form)             \
+  define(float32_float32##suffix, float32, float32, form)     \
+  define(bfloat16_bfloat16##suffix, bfloat16, bfloat16, form) \
+  define(bfloat16_float32##suffix, bfloat16, float32, form)   \
+  define(float16_float16##suffix, float16, float16, form)     \
+  define(float16_float32##suffix, float16, float32, form)
+// clang-format on

@@ -71,10 +71,10 @@ struct Cursor {
 };
 
 // One thread's share of a sweep, and what stays the same along it.
-template <bool kFused>
+template <Form kForm>
 struct Walk {
   template <class Job>
-  LBD_DEVICE Walk(const Job& job, bool finds_examples) : fold(job.fold), extent(job.extent) {
+  LBD_DEVICE explicit Walk(const Job& job) : fold(job.fold), extent(job.extent) {
     const uint64_t band = uint64_t(thread_number()) / fold.groups;
     const int64_t column = (thread_number() - band * fold.groups) * kGroup;
     start = band * fold.steps * fold.groups * kGroup + column;
@@ -87,8 +87,7 @@ struct Walk {
       LBD_EACH_LANE(lane, kGroup) keep[lane] = shared, scale[lane] = shared_scale;
     }
     LBD_EACH_LANE(lane, kGroup) bias[lane] = -0.0f;
-    if (kFused && job.io.bias) bias = along(fold.biases, job.io.bias, column);
-    if (finds_examples) example.place(fold.examples, start);
+    if (kForm != kPlain && job.io.bias) bias = along(fold.biases, job.io.bias, column);
   }
 
   static LBD_DEVICE Lanes<> along(Axis axis, const float* values, int64_t column) {
@@ -97,35 +96,15 @@ struct Walk {
     return cursor.spread(axis, values);
   }
 
-  // Calls visit(access) for each of the thread's groups.
+  // Calls visit(group) for each of the thread's groups.
   template <class Visit>
-  LBD_DEVICE void run(Visit visit) {
-    const int64_t width = fold.groups * kGroup, end = start + fold.steps * width;
-    const int64_t wide_end = end < extent.wide ? end : extent.wide;
-    int64_t position = start;
+  LBD_DEVICE void run(Visit visit) const {
+    const int64_t width = fold.groups * kGroup;
+    const int64_t end = least(start + fold.steps * width, extent.numel);
 #pragma unroll 1
-    for (; position < wide_end; position += width) {
-      visit(Wide{position});
-      example.advance(fold.examples, fold.examples_per_row, fold.rest_per_row);
+    for (int64_t position = start; position < end; position += width) {
+      visit(Group{extent, position});
     }
-#pragma unroll 1
-    for (; position < end && position < extent.numel; position += width) {
-      visit(Narrow<kGroup>{position, extent.numel});
-      example.advance(fold.examples, fold.examples_per_row, fold.rest_per_row);
-    }
-  }
-
-  // A bit for each lane of the present group that is its example's flipped entry.
-  LBD_DEVICE unsigned flipped_lanes(const int64_t* flips, int64_t position) const {
-    unsigned lanes = 0;
-    int64_t index = example.index, first = -example.offset;
-#pragma unroll 1
-    do {
-      const uint64_t lane = uint64_t(flips[index] - position);
-      if (lane < kGroup) lanes |= 1u << lane;
-      if (++index == fold.examples.count) index = 0;
-    } while ((first += fold.examples.stride) < kGroup);
-    return lanes;
   }
 
   LBD_DEVICE Lanes<> masks(const Lanes<>& u, bool antithetic) const {
@@ -141,27 +120,63 @@ struct Walk {
   int64_t start;
   uint64_t key;
   Lanes<> keep, scale, bias;
-  Cursor example;
 };
 
-// Only the fused form reads flips.
-template <class X, class Y, bool kFused>
+template <class X, class Y, Form kForm>
 LBD_DEVICE void element_forward(const ElementJob<Forward>& job) {
-  const int64_t* flips = kFused ? job.evidence.flips : nullptr;
-  Walk<kFused> walk(job, flips);
-  walk.run([&](auto access) {
-    const Lanes<> x = access.template load<X>(job.io.x);
-    const Lanes<> u = uniforms(walk.key, access.position);
-    store_masked<Y, kFused>(job.io, access, x, walk.bias, [&](bool antithetic) {
-      Lanes<> own = u;
-      if (const unsigned lanes =
-              flips && !antithetic ? walk.flipped_lanes(flips, access.position) : 0) {
-        LBD_EACH_LANE(lane, kGroup)
-        if (lanes >> lane & 1) own[lane] = flipped(u[lane], walk.keep[lane]);
-      }
-      return walk.masks(own, antithetic);
-    });
+  const Walk<kForm> walk(job);
+  walk.run([&](Group group) {
+    const Lanes<> x = group.load<X>(job.io.x), u = uniforms(walk.key, group.position);
+    store_masked<Y, kForm>(job.io, group, x, walk.bias,
+                           [&](bool antithetic) { return walk.masks(u, antithetic); });
   });
+}
+
+// After the sweep, a thread for each example writes its flipped element again.
+template <class X, class Y, Form kForm>
+LBD_DEVICE void element_flips(const ElementJob<Forward>& job) {
+  const Fold& fold = job.fold;
+  if (thread_number() >= fold.examples.count) return;
+  const uint64_t position = job.evidence.flips[thread_number()];
+  if (position >= uint64_t(job.extent.numel)) return;  // It is -1 for none.
+  const float keep = job.noise.keep(position / fold.inner % job.noise.features);
+  const float m = mask(flipped(uniform_at(*job.noise.key, position), keep), keep, scale_of(keep));
+  Forward io = job.io;
+  io.antithetic = nullptr;
+  const float bias = io.bias ? io.bias[position / fold.biases.stride % fold.biases.count] : -0.0f;
+  const Narrow<1> access{int64_t(position), 1};
+  store_masked<Y, kForm>(io, access, access.load<X>(io.x), {bias},
+                         [&](bool) { return Lanes<1>{m}; });
+}
+
+// A bit for each lane of a group that is its example's flipped entry.
+template <bool kStraddles>
+LBD_DEVICE unsigned flipped_lanes(Axis examples, Cursor at, const int64_t* flips,
+                                  int64_t position) {
+  unsigned lanes = 0;
+  int64_t first = -at.offset;
+#pragma unroll 1
+  do {
+    const uint64_t lane = uint64_t(flips[at.index] - position);
+    if (lane < kGroup) lanes |= 1u << lane;
+    if (++at.index == examples.count) at.index = 0;
+  } while (kStraddles && (first += examples.stride) < kGroup);
+  return lanes;
+}
+
+// The gap of each lane's example, and zero past the end of the tensor.
+template <bool kStraddles>
+LBD_DEVICE Lanes<> gaps_of(Axis examples, Cursor at, const float* gap, Group group) {
+  Lanes<> lanes;
+  if constexpr (kStraddles) {
+    lanes = at.spread(examples, gap);
+    if (const int64_t left = group.extent.numel - group.position; left < kGroup) {
+      LBD_EACH_LANE(lane, kGroup) lanes[lane] = lane < int(left) ? lanes[lane] : 0.0f;
+    }
+  } else {
+    LBD_EACH_LANE(lane, kGroup) lanes[lane] = gap[at.index];
+  }
+  return lanes;
 }
 
 // It runs once for each example, so it may divide.
@@ -174,23 +189,24 @@ static __device__ __noinline__ float correction_at(const ElementJob<Backward>& j
 }
 
 // The sums are [bands, columns], or for one shared logit [blocks].
-template <class X, class Y, bool kFused>
+// With kStraddles, a group may lie in several examples that have gaps.
+template <bool kStraddles, class X, class Y, Form kForm>
 LBD_DEVICE void element_backward(const ElementJob<Backward>& job) {
   const Backward& io = job.io;
   const Evidence& evidence = job.evidence;
-  Walk<kFused> walk(job, evidence.gap);
+  const Fold& fold = job.fold;
+  const Walk<kForm> walk(job);
+  Cursor example;
+  if (evidence.gap) example.place(fold.examples, walk.start);
   Lanes<> sums{}, bias_sums{};
-  walk.run([&](auto access) {
-    const Lanes<> upstream = access.template load<Y>(io.grad_y), x = access.template load<X>(io.x);
-    const Lanes<> u = uniforms(walk.key, access.position), m = walk.masks(u, false);
+  walk.run([&](Group group) {
+    const Lanes<> upstream = group.load<Y>(io.grad_y), x = group.load<X>(io.x);
+    const Lanes<> u = uniforms(walk.key, group.position), m = walk.masks(u, false);
     const Lanes<> g =
-        store_input_gradient<X, kFused>(io, access, upstream, x, walk.bias, m, bias_sums);
+        store_input_gradient<X, kForm>(io, group, upstream, x, walk.bias, m, bias_sums);
     const auto add = [&](Estimator known, const Lanes<>& gap) {
       LBD_EACH_LANE(lane, kGroup) {
-        if (access.has(lane)) {
-          sums[lane] +=
-              logit_gradient(known, u[lane], walk.keep[lane], m[lane], g[lane], gap[lane]);
-        }
+        sums[lane] += logit_gradient(known, u[lane], walk.keep[lane], m[lane], g[lane], gap[lane]);
       }
     };
     const Estimator estimator = Estimator(evidence.estimator);
@@ -199,24 +215,29 @@ LBD_DEVICE void element_backward(const ElementJob<Backward>& job) {
     } else if (estimator == Estimator::kFlip) {
       add(Estimator::kFlip, {});
       const unsigned lanes =
-          evidence.flips ? walk.flipped_lanes(evidence.flips, access.position) : 0;
-      if (lanes == 0) return;
-      LBD_EACH_LANE(lane, kGroup) {
-        if (lanes >> lane & 1) {
-          sums[lane] +=
-              correction_at(job, access.position + lane, u[lane], walk.keep[lane], g[lane]);
+          evidence.flips
+              ? flipped_lanes<kStraddles>(fold.examples, example, evidence.flips, group.position)
+              : 0;
+      if (lanes) {
+        LBD_EACH_LANE(lane, kGroup) {
+          if (lanes >> lane & 1) {
+            sums[lane] +=
+                correction_at(job, group.position + lane, u[lane], walk.keep[lane], g[lane]);
+          }
         }
       }
     } else {
-      const Lanes<> gap =
-          evidence.gap ? walk.example.spread(job.fold.examples, evidence.gap) : Lanes<>{};
+      const Lanes<> gap = evidence.gap
+                              ? gaps_of<kStraddles>(fold.examples, example, evidence.gap, group)
+                              : Lanes<>{};
       estimator == Estimator::kArm ? add(Estimator::kArm, gap) : add(Estimator::kDisarm, gap);
     }
+    example.advance(fold.examples, fold.examples_per_row, fold.rest_per_row);
   });
 
   const Wide share{thread_number() * kGroup};
-  const bool in_a_band = thread_number() < job.fold.bands * job.fold.groups;
-  if (kFused && io.bias_sums && in_a_band) share.store<float>(io.bias_sums, bias_sums);
+  const bool in_a_band = thread_number() < fold.bands * fold.groups;
+  if (kForm != kPlain && io.bias_sums && in_a_band) share.store<float>(io.bias_sums, bias_sums);
   if (!io.logit_sums) return;
   if (!job.keep) {
     store_block_sum(lane_sum(sums), io.logit_sums);
@@ -236,11 +257,15 @@ LBD_DEVICE void fill_keep(const KeepJob& job) {
   if (feature < job.noise.features) job.keep[feature] = job.noise.keep(feature);
 }
 
-#define LBD_ELEMENT_KERNELS(form, ...)                                                  \
-  LBD_KERNEL(element_forward_##form, ElementJob<Forward>, element_forward<__VA_ARGS__>) \
-  LBD_KERNEL(element_backward_##form, ElementJob<Backward>, element_backward<__VA_ARGS__>)
+#define LBD_ELEMENT_KERNELS(form, ...)                                                            \
+  LBD_KERNEL(element_forward_##form, ElementJob<Forward>, element_forward<__VA_ARGS__>)           \
+  LBD_KERNEL(element_flips_##form, ElementJob<Forward>, element_flips<__VA_ARGS__>)               \
+  LBD_KERNEL(element_backward_##form, ElementJob<Backward>, element_backward<false, __VA_ARGS__>) \
+  LBD_KERNEL(element_backward_odd_##form, ElementJob<Backward>, element_backward<true, __VA_ARGS__>)
 
-LBD_EACH_FORM(LBD_ELEMENT_KERNELS)
+LBD_EACH_PLAIN_FORM(LBD_ELEMENT_KERNELS)
+LBD_EACH_FUSED_FORM(LBD_ELEMENT_KERNELS, , kNoGelu)
+LBD_EACH_FUSED_FORM(LBD_ELEMENT_KERNELS, _gelu, kGelu)
 LBD_KERNEL(keep_table, KeepJob, fill_keep)
 
 }  // namespace lbd::gpu

@@ -19,6 +19,8 @@ constexpr int kThreads = 128;
 
 LBD_DEVICE int64_t thread_number() { return int64_t(blockIdx.x) * kThreads + threadIdx.x; }
 
+LBD_DEVICE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
 // Python packs this as a row of 8-byte fields, so no job has a narrower one.
 template <class Job>
 struct Request {

@@ -14,7 +14,11 @@ LBD_DEVICE Lanes<> uniforms(uint64_t key, int64_t position) {
   const PhiloxWords c = philox(uint64_t(position) / kGroup, key);
   const uint32_t words[] = {c.w0, c.w1, c.w2, c.w3};
   Lanes<> u;
-  LBD_EACH_LANE(lane, kGroup) u[lane] = uniform(float(uint16_t(words[lane / 2] >> lane % 2 * 16)));
+  LBD_EACH_LANE(lane, kGroup) {
+    // As uniform(), without a conversion: the bits go at the end of the mantissa of 128.
+    const uint32_t bits = __byte_perm(words[lane / 2], 0x43000000, lane % 2 ? 0x7632 : 0x7610);
+    u[lane] = __uint_as_float(bits) - (128.0f - 0x1p-17f);
+  }
   return u;
 }
 

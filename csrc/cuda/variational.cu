@@ -16,9 +16,9 @@ struct SampleJob {
 
 template <class X, class V, bool kBackward>
 LBD_DEVICE void sample_sweep(const SampleJob& job) {
-  visit_group(job.extent, thread_number() * kGroup, [&](auto access) {
-    const Lanes<> in = access.template load<X>(job.input),
-                  v = access.template load<V>(job.variance);
+  if (const Group access{job.extent, thread_number() * kGroup};
+      access.position < job.extent.numel) {
+    const Lanes<> in = access.load<X>(job.input), v = access.load<V>(job.variance);
     Lanes<> out = uniforms(*job.key, access.position);
     LBD_EACH_LANE(i, kGroup / 2) {
       const NormalPair pair = normal_pair(out[2 * i], out[2 * i + 1]);
@@ -27,12 +27,12 @@ LBD_DEVICE void sample_sweep(const SampleJob& job) {
     }
     if constexpr (kBackward) {
       LBD_EACH_LANE(lane, kGroup) out[lane] = variance_gradient(in[lane], v[lane], out[lane]);
-      access.template store<V>(job.output, out);
+      access.store<V>(job.output, out);
     } else {
       LBD_EACH_LANE(lane, kGroup) out[lane] = sample(in[lane], v[lane], out[lane]);
-      access.template store<X>(job.output, out);
+      access.store<X>(job.output, out);
     }
-  });
+  }
 }
 
 struct KlJob {
@@ -44,27 +44,33 @@ struct KlJob {
   double k1, k2, k3;
 };
 
+template <class X, bool kGradients>
+LBD_DEVICE float kl_of(const KlJob& job, Group group) {
+  const KlConstants k{float(job.k1), float(job.k2), float(job.k3)};
+  Lanes<> weight = group.load<X>(job.weight);  // Past the end it is 0, and has no KL.
+  Lanes<> log_sigma2 = group.load<float>(job.log_sigma2), slopes;
+  float total = 0.0f;
+  LBD_EACH_LANE(lane, kGroup) {
+    const float t = minus_log_alpha(weight[lane], log_sigma2[lane]), a = k.k3 * t - k.k2;
+    const KlTerm term = kl_term(t, a, __expf(-fabsf(t)), __expf(-fabsf(a)), k);
+    total += term.kl;
+    weight[lane] = kl_weight_gradient(weight[lane], term.slope);
+    slopes[lane] = -term.slope;
+  }
+  if constexpr (kGradients) {
+    group.store<float>(job.grad_weight, weight);
+    group.store<float>(job.grad_log_sigma2, slopes);
+  }
+  return total;
+}
+
 template <class X>
 LBD_DEVICE void kl_sweep(const KlJob& job) {
-  const KlConstants k{float(job.k1), float(job.k2), float(job.k3)};
+  const Group group{job.extent, thread_number() * kGroup};
   float total = 0.0f;
-  visit_group(job.extent, thread_number() * kGroup, [&](auto access) {
-    Lanes<> weight = access.template load<X>(job.weight);  // Past the end it is 0, and has no KL.
-    Lanes<> log_sigma2 = access.template load<float>(job.log_sigma2), slopes;
-    LBD_EACH_LANE(lane, kGroup) {
-      const float t = minus_log_alpha(weight[lane], log_sigma2[lane]), a = k.k3 * t - k.k2;
-      const KlTerm term = kl_term(t, a, expf(-fabsf(t)), expf(-fabsf(a)), k);
-      total += term.kl;
-      slopes[lane] = term.slope;
-    }
-    if (!job.grad_weight) return;
-    LBD_EACH_LANE(lane, kGroup) {
-      weight[lane] = kl_weight_gradient(weight[lane], slopes[lane]);
-      slopes[lane] = -slopes[lane];
-    }
-    access.template store<float>(job.grad_weight, weight);
-    access.template store<float>(job.grad_log_sigma2, slopes);
-  });
+  if (group.position < job.extent.numel) {
+    total = job.grad_weight ? kl_of<X, true>(job, group) : kl_of<X, false>(job, group);
+  }
   store_block_sum(total, job.sums);
 }
 

@@ -25,7 +25,7 @@ def _layout_of(*members: str) -> struct.Struct:
     return struct.Struct("=qQ" + "".join(members))  # After the threads and the stream.
 
 
-_EXTENT, _NOISE, _EVIDENCE, _FOLD, _SLABS = "2q", "2Qdq", "q3Q", "10q", "7q"
+_EXTENT, _NOISE, _EVIDENCE, _FOLD, _SLABS = "2q", "2Qdq", "q3Q", "10q", "6q"
 _FORWARD, _BACKWARD = "5Qq", "6Qq"
 _ELEMENT_FORWARD = _layout_of(_FOLD, _EXTENT, _FORWARD, _NOISE, "Q", _EVIDENCE)
 _ELEMENT_BACKWARD = _layout_of(_FOLD, _EXTENT, _BACKWARD, _NOISE, "Q", _EVIDENCE)
@@ -55,9 +55,12 @@ def _noise(keep_logit: Tensor | float, key: Tensor) -> tuple[int, int, float, in
     return key.data_ptr(), 0, tiling.frozen_keep(keep_logit), 1
 
 
-def _form(x: Tensor, output: Tensor, plain: bool) -> str:
-    plain = plain and output.dtype is x.dtype
-    return f"{_NAMES[x.dtype]}_{'plain' if plain else _NAMES[output.dtype]}"
+def _form(x: Tensor, output: Tensor, fused: Fused | None, layout: Layout) -> str:
+    """Return the end of a sweep's name."""
+    if fused is None and output.dtype is x.dtype:
+        return f"{_NAMES[x.dtype]}_plain"
+    gelu = fused is not None and fused.activation == "gelu" and not layout.channels
+    return f"{_NAMES[x.dtype]}_{_NAMES[output.dtype]}{'_gelu' * gelu}"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -70,8 +73,8 @@ def _fold(layout: Layout, biases: int, bias_stride: int) -> tuple[int, tuple[int
 
 
 @functools.lru_cache(maxsize=4096)
-def _slabs(layout: Layout, aligned: bool) -> tuple[int, int, tuple[int, ...]]:
-    """Return the number of threads, the lanes of each, and the fields of ``Slabs``."""
+def _slabs(layout: Layout, aligned: bool) -> tuple[int, str, tuple[int, ...]]:
+    """Return the number of threads, the middle of the sweep's name, and the fields of ``Slabs``."""
     channels, last = layout.channels, layout.inner == 1
     entries, area = layout.examples * channels, layout.example_stride // channels
     lanes = GROUP if aligned and (channels if last else area) % GROUP == 0 else 1
@@ -84,7 +87,8 @@ def _slabs(layout: Layout, aligned: bool) -> tuple[int, int, tuple[int, ...]]:
         team = min(tiling.power_of_two(max(cdiv(runs, steps), min(runs, GROUP // lanes))), _WARP)
         slabs = cdiv(runs, team * steps)
         steps, threads = cdiv(runs, team * slabs), entries * slabs * team
-    return threads, lanes, (entries, channels, area, slabs, steps, last, team.bit_length() - 1)
+    kind = f"{lanes}_{'last' if last else 'first'}"
+    return threads, kind, (entries, channels, area, slabs, steps, team.bit_length() - 1)
 
 
 class CudaBackend:
@@ -136,23 +140,24 @@ class CudaBackend:
         flips: Tensor | None = None,
         fused: Fused | None = None,
     ) -> None:
-        plain = fused is None and (flips is None or layout.channels > 0)
-        fused = fused or UNFUSED
-        form = _form(x, x if fused.residual is None else fused.residual, plain)
+        output = x if fused is None or fused.residual is None else fused.residual
+        form, fused = _form(x, output, fused, layout), fused or UNFUSED
         tensors = _addresses(x, y, antithetic, fused.residual)
         bias, flipped = _addresses(fused.bias, flips)
         io = *tensors, bias, ACTIVATIONS[fused.activation]
         noise, evidence = _noise(keep_logit, key), (0, 0, flipped, 0)
         if layout.channels:
             table = self._entry_table("entry_masks", x, layout, (*noise, *evidence), 0)
-            threads, lanes, slabs = _slabs(layout, _aligned(tensors))
-            name = f"channel_forward_{lanes}_{form}"
+            threads, kind, slabs = _slabs(layout, _aligned(tensors))
+            name = f"channel_forward_{kind}_{form}"
             self._launch(name, x, threads, _CHANNEL_FORWARD, *slabs, *io, table.data_ptr())
         else:
             keep = self._keep_table(keep_logit, noise)
             threads, fold = _fold(layout, *fused.bias_axis(layout))
             job = *fold, *_extent(layout.numel, tensors), *io, *noise, *_addresses(keep), *evidence
             self._launch(f"element_forward_{form}", x, threads, _ELEMENT_FORWARD, *job)
+            if flips is not None:
+                self._launch(f"element_flips_{form}", x, layout.examples, _ELEMENT_FORWARD, *job)
 
     def dropout_backward(
         self,
@@ -167,26 +172,24 @@ class CudaBackend:
         grad_bias: Tensor | None = None,
         fused: Fused | None = None,
     ) -> None:
-        form, fused = _form(x, grad_y, fused is None), fused or UNFUSED
+        form, fused = _form(x, grad_y, fused, layout), fused or UNFUSED
         tensors, noise = _addresses(grad_y, x, grad_x), _noise(keep_logit, key)
         found = ESTIMATORS[evidence.estimator], *_addresses(*evidence[1:])
         neighbours = *_addresses(fused.bias), ACTIVATIONS[fused.activation]
         inner = bias_stride = 1
         if layout.channels:
-            threads, lanes, slabs = _slabs(layout, _aligned(tensors))
+            threads, kind, slabs = _slabs(layout, _aligned(tensors))
             entries, shares = slabs[0], slabs[0] * slabs[3]
             partial = partial_sums(grad_logit, entries + shares)  # The gaps' terms come first.
             bias_partial = partial_sums(grad_bias, shares)
             sums, bias_sums = _addresses(partial, bias_partial)
             table = self._entry_table("entry_factors", x, layout, (*noise, *found), sums)
             io = *tensors, sums and sums + 4 * entries, bias_sums, *neighbours
-            name = f"channel_backward_{lanes}_{form}"
+            name = f"channel_backward_{kind}_{form}"
             self._launch(name, x, threads, _CHANNEL_BACKWARD, *slabs, *io, table.data_ptr())
         else:
-            keep, (biases, bias_stride) = (
-                self._keep_table(keep_logit, noise),
-                fused.bias_axis(layout),
-            )
+            keep = self._keep_table(keep_logit, noise)
+            biases, bias_stride = fused.bias_axis(layout)
             threads, fold = _fold(layout, biases, bias_stride)
             shares = cdiv(threads, THREADS)
             if keep is not None:
@@ -195,7 +198,8 @@ class CudaBackend:
             bias_partial = partial_sums(grad_bias, threads * GROUP)
             io = *tensors, *_addresses(partial, bias_partial), *neighbours
             job = *fold, *_extent(layout.numel, tensors), *io, *noise, *_addresses(keep), *found
-            self._launch(f"element_backward_{form}", x, threads, _ELEMENT_BACKWARD, *job)
+            odd = "odd_" * (evidence.gap is not None and layout.example_stride % GROUP != 0)
+            self._launch(f"element_backward_{odd}{form}", x, threads, _ELEMENT_BACKWARD, *job)
         add_up(partial, inner, grad_logit)
         add_up(bias_partial, bias_stride, grad_bias)
 

@@ -15,7 +15,7 @@ from lbd_kernels._options import Fused
 # come from that count, not from timings.
 GROUP, THREADS = 8, 128
 TILE = GROUP * THREADS
-FEWEST_BLOCKS = 512
+FEWEST_BLOCKS = 1024
 UNFUSED = Fused(None, None, 0, None)
 
 
@@ -37,7 +37,7 @@ def power_of_two(at_least: int) -> int:
 
 def steps_for(available: int, tiles: int) -> int:
     """How many tiles a block walks: more amortise its set-up, fewer fill the GPU."""
-    for steps in (16, 4):
+    for steps in (32, 16, 4):
         if available >= steps and tiles >= steps * FEWEST_BLOCKS:
             return steps
     return 1

@@ -50,6 +50,8 @@ def _channel_tiling(layout: Layout) -> tuple[int, dict[str, Any]]:
     last = layout.inner == 1
     row = layout.channels if last else area
     innermost = min(max(tiling.power_of_two(row), 16), TILE // 4)
+    if not last and row % GROUP and row < 64:  # Short runs need fewer shuffles for their sums.
+        innermost = 16
     tile_channels = innermost if last else TILE // innermost
     tile_area = TILE // tile_channels
     tiles = layout.examples * cdiv(layout.channels, tile_channels)
@@ -57,7 +59,7 @@ def _channel_tiling(layout: Layout) -> tuple[int, dict[str, Any]]:
     slabs = cdiv(area, tile_area * steps)
     overshoot = tile_channels * area + tile_area * steps * (layout.channels + 1)
     return tiles * slabs, {
-        "features": layout.features,
+        "entries": layout.examples * layout.channels,
         "channels": layout.channels,
         "area": area,
         "slabs": slabs,
@@ -89,9 +91,35 @@ class TritonBackend:
         features = keep_logit.numel()
         if features == 1:
             return {"rates": keep_logit, "RATES": formulas.ONE_LOGIT.value}
-        keep, programs = keep_logit.new_empty(features), cdiv(features, THREADS)
+        keep, programs = keep_logit.new_empty(2 * features), cdiv(features, THREADS)
         self._launch(formulas.keep_prob_kernel, programs, keep_logit, keep, features, THREADS)
         return {"rates": keep, "RATES": formulas.TABLE.value}
+
+    def _entry_table(
+        self,
+        keep_logit: Tensor | float,
+        key: Tensor,
+        layout: Layout,
+        estimator: int | None,
+        *operands: Tensor | None,
+    ) -> Tensor:
+        entries = layout.examples * layout.channels
+        table = key.new_empty(2 * entries, dtype=torch.float32)
+        rates = {"rates": keep_logit, "RATES": formulas.LOGITS.value}
+        self._launch(
+            channels.entry_kernel,
+            cdiv(entries, THREADS),
+            table,
+            *operands,
+            **(rates if isinstance(keep_logit, Tensor) else self._rates(keep_logit)),
+            key=key,
+            entries=entries,
+            features=layout.features,
+            channels=layout.channels,
+            ESTIMATOR=estimator,
+            BLOCK=THREADS,
+        )
+        return table
 
     def dropout_forward(
         self,
@@ -105,14 +133,19 @@ class TritonBackend:
         fused: Fused | None = None,
     ) -> None:
         fused = fused or UNFUSED
+        tensors, activation = (x, y, antithetic, fused.residual, fused.bias), fused.activation
         if layout.channels:
             kernel, (programs, tiles) = channels.channel_forward_kernel, _channel_tiling(layout)
+            noise: dict[str, Any] = {
+                "table": self._entry_table(keep_logit, key, layout, None, None, flips, None, None)
+            }
         else:
             kernel = elements.element_forward_kernel
             programs, tiles = _element_tiling(layout, *fused.bias_axis(layout))
-        tensors = x, y, antithetic, flips, fused.residual, fused.bias
-        options = {"key": key, "ACTIVATION": ACTIVATIONS[fused.activation], **tiles}
-        self._launch(kernel, programs, *tensors, **self._rates(keep_logit), **options)
+            noise = {"flips": flips, "key": key, **self._rates(keep_logit)}
+        self._launch(
+            kernel, programs, *tensors, ACTIVATION=ACTIVATIONS[activation], **noise, **tiles
+        )
 
     def dropout_backward(
         self,
@@ -128,30 +161,27 @@ class TritonBackend:
         fused: Fused | None = None,
     ) -> None:
         fused = fused or UNFUSED
+        estimator, found = ESTIMATORS[evidence.estimator], evidence[1:]
         if layout.channels:
             kernel, (programs, tiles) = channels.channel_backward_kernel, _channel_tiling(layout)
-            tiles = {**tiles, "examples": layout.examples}
-            size = columns = tiles["slabs"] * layout.examples * layout.channels
-            inner = bias_stride = 1
+            columns, inner, bias_stride = tiles["slabs"] * tiles["entries"], 1, 1
+            partial = partial_sums(grad_logit, tiles["entries"] + columns)
+            noise: dict[str, Any] = {
+                "table": self._entry_table(keep_logit, key, layout, estimator, *found, partial)
+            }
         else:
             kernel = elements.element_backward_kernel
             programs, tiles = _element_tiling(layout, *fused.bias_axis(layout))
             bands = programs // cdiv(tiles["groups"], THREADS)
             columns, bias_stride = bands * tiles["groups"] * GROUP, tiles["bias_stride"]
             size, inner = (columns, layout.inner) if layout.features > 1 else (programs, 1)
+            partial = partial_sums(grad_logit, size)
+            noise = dict(zip(("gaps", "flips", "weights"), found, strict=True))
+            noise |= {"key": key, "ESTIMATOR": estimator, **self._rates(keep_logit)}
 
-        partial, bias_partial = partial_sums(grad_logit, size), partial_sums(grad_bias, columns)
-        self._launch(
-            kernel,
-            programs,
-            grad_y,
-            *(x, *evidence[1:], grad_x, partial, bias_partial, fused.bias),
-            key=key,
-            ESTIMATOR=ESTIMATORS[evidence.estimator],
-            ACTIVATION=ACTIVATIONS[fused.activation],
-            **self._rates(keep_logit),
-            **tiles,
-        )
+        bias_partial, activation = partial_sums(grad_bias, columns), ACTIVATIONS[fused.activation]
+        tensors = grad_y, x, grad_x, partial, bias_partial, fused.bias
+        self._launch(kernel, programs, *tensors, ACTIVATION=activation, **noise, **tiles)
         add_up(partial, inner, grad_logit)
         add_up(bias_partial, bias_stride, grad_bias)
 

@@ -8,24 +8,45 @@ from lbd_kernels._options import ACTIVATIONS, ESTIMATORS
 # Where a kernel finds the keep probabilities.
 GIVEN = tl.constexpr(0)  # `rates` is the one keep probability, as a float.
 ONE_LOGIT = tl.constexpr(1)  # `rates` points to the one logit.
-TABLE = tl.constexpr(2)  # `rates` points to a keep probability per feature.
+TABLE = tl.constexpr(2)  # `rates` points to a keep probability and a scale per feature.
+LOGITS = tl.constexpr(3)  # `rates` points to a logit per feature.
 
 ONE_PASS, ARM, DISARM, FLIP = map(tl.constexpr, ESTIMATORS.values())
 IDENTITY, RELU, GELU = map(tl.constexpr, ACTIVATIONS.values())
 
 
 @triton.jit
-def unit_interval(shifted: tl.tensor) -> tl.tensor:
-    """The uniform of bits 7 to 22. As the mantissa of a float in [1, 2) they need no conversion."""
-    return ((shifted & 0x7FFF80) | 0x3F800000).to(tl.float32, bitcast=True) - (1.0 - 0.5 / 65536.0)
+def philox(key: tl.tensor, counter: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The words of tl.randint4x. That multiplies twice for the two halves of each product."""
+    key0, key1 = key.to(tl.uint32), (key >> 32).to(tl.uint32)
+    w0, w1 = counter.to(tl.uint32), (counter.to(tl.int64) >> 32).to(tl.uint32)
+    if counter.dtype == tl.int32:
+        w1 = tl.zeros_like(w0)
+    w2, w3 = tl.zeros_like(w0), tl.zeros_like(w0)
+    for _ in tl.static_range(10):
+        product0, product1 = w0.to(tl.uint64) * 0xD2511F53, w2.to(tl.uint64) * 0xCD9E8D57
+        w0, w2 = (
+            (product1 >> 32).to(tl.uint32) ^ w1 ^ key0,
+            (product0 >> 32).to(tl.uint32) ^ w3 ^ key1,
+        )
+        w1, w3 = product1.to(tl.uint32), product0.to(tl.uint32)
+        key0 = tl.add(key0, 0x9E3779B9, sanitize_overflow=False)
+        key1 = tl.add(key1, 0xBB67AE85, sanitize_overflow=False)
+    return w0, w1, w2, w3
+
+
+@triton.jit
+def unit_interval(bits: tl.tensor) -> tl.tensor:
+    """The uniform of 16 bits. At the end of the mantissa of 128.0 they need no conversion."""
+    return (bits | 0x43000000).to(tl.float32, bitcast=True) - (128.0 - 0.5 / 65536.0)
 
 
 @triton.jit
 def uniform(key: tl.tensor, counter: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """The uniform at position 8 * counter + lane. The two broadcast against each other."""
-    w0, w1, w2, w3 = tl.randint4x(key, counter)
+    w0, w1, w2, w3 = philox(key, counter)
     word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
-    return unit_interval(tl.where(lane % 2 == 0, word << 7, word >> 9))
+    return unit_interval(tl.where(lane % 2 == 0, word & 0xFFFF, word >> 16))
 
 
 @triton.jit
@@ -37,11 +58,13 @@ def keep_prob(keep_logit: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def keep_prob_kernel(
-    keep_logit: tl.tensor, keep: tl.tensor, features: tl.tensor, BLOCK: tl.constexpr
+    keep_logit: tl.tensor, table: tl.tensor, features: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """Fill a TABLE. Most GPUs are too slow in float64 for every tile to do this again."""
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(keep + i, keep_prob(tl.load(keep_logit + i, mask=i < features)), mask=i < features)
+    keep, scale = load_keep(keep_logit, tl.minimum(i, features - 1), LOGITS)
+    tl.store(table + 2 * i, keep, mask=i < features)
+    tl.store(table + 2 * i + 1, scale, mask=i < features)
 
 
 @triton.jit
@@ -50,12 +73,14 @@ def load_keep(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return keep and 1 / keep. `feature` must be in range even where the tile is not."""
     if RATES == TABLE:
-        keep = tl.load(rates + feature)
-    elif RATES == ONE_LOGIT:
-        keep = keep_prob(tl.load(rates))
+        keep, scale = tl.load(rates + 2 * feature), tl.load(rates + 2 * feature + 1)
     else:
-        keep = tl.full((), 1.0, tl.float32) * rates
-    return keep, tl.div_rn(1.0, keep)  # `/` is approximate on a GPU.
+        if RATES == GIVEN:
+            keep = tl.full((), 1.0, tl.float32) * rates
+        else:
+            keep = keep_prob(tl.load(rates + feature if RATES == LOGITS else rates))
+        scale = tl.div_rn(1.0, keep)  # `/` is approximate on a GPU.
+    return keep, scale
 
 
 @triton.jit
@@ -73,7 +98,8 @@ def flip(u: tl.tensor, keep: tl.tensor, flipped: tl.tensor) -> tl.tensor:
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return the value and the slope, as csrc/common/activations.h does."""
     if ACTIVATION == GELU:
-        t = 1.0 / (1.0 + 0.2316419 * tl.abs(x))
+        t = 1.0 + 0.2316419 * tl.abs(x)
+        t = tl.rsqrt(t * t)  # A division would spend more instructions on its range.
         density = 0.398942280 * tl.exp2(-0.721347520 * x * x)
         series = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
         tail = density * t * (0.319381530 + t * (-0.356563782 + t * series))
@@ -131,7 +157,8 @@ def store_input_gradient(
     if bias is not None:
         value += bias
     value, slope = activate(value, ACTIVATION)
-    gradient = tl.where(slope == 0.0, 0.0, upstream * m * slope)
+    gradient = upstream * m
+    gradient = tl.where(slope == 0.0, 0.0, gradient) if ACTIVATION == RELU else gradient * slope
     if grad_x is not None:
         tl.store(grad_x + offset, gradient, mask=inside)
     return upstream * value, gradient

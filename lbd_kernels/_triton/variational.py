@@ -10,7 +10,7 @@ If the tensor is ``RAGGED`` instead, every program but the last runs a copy of t
 import triton
 import triton.language as tl
 
-from lbd_kernels._triton.formulas import unit_interval
+from lbd_kernels._triton.formulas import philox, unit_interval
 
 _SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 
@@ -18,8 +18,8 @@ _SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 @triton.jit
 def _normal(word: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """Box-Muller on a word's two uniforms: even lanes take the cosine, and odd ones the sine."""
-    radius = tl.sqrt(-2.0 * tl.log(unit_interval(word << 7)))
-    half_turns = 1.0 - 2.0 * unit_interval(word >> 9)
+    radius = tl.sqrt(-2.0 * tl.log(unit_interval(word & 0xFFFF)))
+    half_turns = 1.0 - 2.0 * unit_interval(word >> 16)
     t = tl.abs(half_turns) - 0.5
     s = t * t
     sin = 3.14159274 + s * (-5.16770983 + s * (2.55006981 + s * (-0.598242104 + s * 0.0775603876)))
@@ -44,7 +44,7 @@ def _sample(
     value = tl.load(x + offset, mask=inside).to(tl.float32)
     v = tl.load(variance + offset, mask=inside).to(tl.float32)
 
-    w0, w1, w2, w3 = tl.randint4x(tl.load(key), counter)
+    w0, w1, w2, w3 = philox(tl.load(key), counter)
     low = tl.where(lane < 2, _normal(w0, lane), _normal(w1, lane))
     high = tl.where(lane < 6, _normal(w2, lane), _normal(w3, lane))
     eps = tl.where(lane < 4, low, high)

@@ -2,6 +2,7 @@
 // grid.cpp runs their launches.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <functional>
 
@@ -28,7 +29,13 @@ inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return
 
 inline float __uint_as_float(uint32_t word) { return lbd::bit_cast<float>(word); }
 inline uint32_t __float_as_uint(float value) { return lbd::bit_cast<uint32_t>(value); }
-inline float __frcp_rn(float value) { return 1.0f / value; }
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t picks) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= uint32_t(bytes >> (picks >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  return word;
+}
+#define __expf expf
 
 void __syncthreads();
 float __shfl_xor_sync(unsigned members, float value, int distance);
