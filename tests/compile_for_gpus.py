@@ -9,7 +9,6 @@ from triton.backends.compiler import GPUTarget
 
 from lbd_kernels import _check, _check_variational, _layout
 from lbd_kernels._backends import triton as launcher
-from lbd_kernels._options import ACTIVATIONS
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
@@ -28,7 +27,7 @@ class Driver:
 def compile_only(kernel, *args, grid, warmup, **kwargs):
     compiled = launch(kernel, *args, grid=grid, warmup=True, **kwargs)
     approximate = re.findall(r"div\.(?:full|approx)\.f32", compiled.asm.get("ptx", ""))
-    if compiled.name != "kl_kernel" and kwargs.get("ACTIVATION") != ACTIVATIONS["gelu"]:
+    if compiled.name != "kl_kernel":
         assert not approximate, f"{compiled.name} would not match the other backends' scale"
     print(compiled.name)
 

@@ -26,8 +26,8 @@ KERNEL(scalar) {
 }
 KERNEL(spilling) {
   float4 v = x[threadIdx.x];
-  volatile float table[4] = {v.x, v.y, v.z, v.w};
-  v.x = table[n];
+  float table[4] = {v.x, v.y, v.z, v.w};
+  asm("ld.f32 %0, [%1];" : "=f"(v.x) : "l"(table + n) : "memory");
   y[threadIdx.x] = v;
 }
 KERNEL(slow) {
@@ -72,6 +72,8 @@ def test_a_loop_counts_for_each_step_and_a_choice_for_its_longer_side():
         Instruction(goes_on=False),
     ]
     assert typical_thread(code, 4, 16, 16) == (10 + 4 * 24 + 1, 128)
+    endless = [*code[:7], Instruction(goes_on=False, jumps_to=1)]  # It leaves by a guarded EXIT.
+    assert typical_thread(endless, 4, 16, 16) == (10 + 4 * 24, 128)
     with pytest.raises(ValueError, match="No route reads 32 bytes"):
         typical_thread(code, 4, 32, 16)
 

@@ -127,8 +127,8 @@ def test_masks_of_more_than_2_to_the_31_elements(gpu, channels):
 
 def test_sampling_and_the_kl_of_more_than_2_to_the_31_elements(gpu):
     numel = huge_rows(gpu) * 2**20 + 5
-    x, key = torch.zeros(numel, dtype=torch.bfloat16, device=gpu), next_key(gpu)
-    tail = x[-999:].copy_(1 + torch.rand(999)).double()
+    x = torch.zeros(numel, dtype=torch.bfloat16, device=gpu)
+    tail, key = x[-999:].copy_(1 + torch.rand(999)).double(), next_key(gpu)
     eps = reference.normals(key, 999, start=numel - 999)
     assert_near(sample(x, x)[-999:], reference.sample_forward(tail, tail, eps), 1e-5)
     kl = variational_kl(x, torch.zeros(numel, device=gpu), PAPER)

@@ -55,15 +55,16 @@ def test_the_last_programs_of_more_than_2_to_the_31_elements(monkeypatch, channe
         pytest.skip("needs 9 GB of address space")
     x[-1] = nonzero((4, width // 4))
     layout = _layout.make_plan(x.shape, x.stride(), (), channels).layout
-    name = "_channel_tiling" if channels else "_element_tiling"
-    programs, tiling = getattr(launcher, name)(layout)
-    builder = interpreter.interpreter_builder
-    monkeypatch.setattr(launcher, name, lambda *layout: (4, tiling))
-    monkeypatch.setattr(
-        builder,
-        "set_grid_idx",
-        lambda i, *_: setattr(builder, "grid_idx", (programs - 4 + i, 0, 0)),
-    )
+    builder, launch = interpreter.interpreter_builder, launcher.TritonBackend._launch
+
+    def last_four(backend, kernel, programs, *args, **kwargs):
+        def place(i, *_):
+            builder.grid_idx = (programs - 4 + i, 0, 0)
+
+        monkeypatch.setattr(builder, "set_grid_idx", place)
+        launch(backend, kernel, 4, *args, **kwargs)
+
+    monkeypatch.setattr(launcher.TritonBackend, "_launch", last_four)
     monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *args: None)
 
     key = torch.tensor(12345)
@@ -83,4 +84,7 @@ def test_kernels_compile_for_a_gpu(target, tmp_path):
     )
     assert result.returncode == 0, result.stderr
     sweeps = [f"{a}_{b}_kernel" for a in ("element", "channel") for b in ("forward", "backward")]
-    assert set(result.stdout.split()) == {"keep_prob_kernel", "sample_kernel", "kl_kernel", *sweeps}
+    assert set(result.stdout.split()) == {
+        *sweeps,
+        *(f"{n}_kernel" for n in ("keep_prob", "entry", "sample", "kl")),
+    }

@@ -105,6 +105,7 @@ CASES = {
     "forward, over 2^31 elements": _dropout(None, _HUGE, budget=20),
     "forward, float32": _dropout(dtype=_WIDE),
     "forward, both masks, float16": _dropout(dtype=torch.float16, pair=True),
+    "forward, both masks, over 2^31 elements": _dropout(None, _HUGE, pair=True),
     "forward, flipped, odd width": _dropout(None, _ODD, flips=True),
     "forward, ReLU": _dropout(activation="relu"),
     "forward, bias, GELU, residual": _dropout(activation="gelu", residual=_NARROW),

@@ -2,8 +2,8 @@
 
 Nothing runs, so the route has to be inferred. It must move the thread's data, as widely as any
 route does, with no needless tensor, and no subroutine or second sweep that it can avoid: those hold
-rare cases, such as a subnormal divisor or a tensor's last few elements. Of such routes it is the longest, so the count is an upper bound wherever a
-kernel chooses at run time.
+rare cases, such as a subnormal divisor or a tensor's last few elements. Of such routes it is the
+longest, so the count is an upper bound wherever a kernel chooses at run time.
 """
 
 import itertools
@@ -60,7 +60,7 @@ def _open_loops(graph: nx.DiGraph) -> tuple[set[int], set[int]]:
         head = min(block for block in loop if block == 0 or set(graph.pred[block]) - loop)
         if any(step.stores for block in loop for step in graph.nodes[block]["code"]):
             sweeps.add(head)
-        exits = {after for block in loop for after in graph[block]} - loop
+        exits = {after for block in loop for after in graph[block]} - loop or {_END}
         order = {block: i for i, block in enumerate(nx.dfs_postorder_nodes(inner, head))}
         for source, target in inner.edges:
             if order[target] >= order[source]:
@@ -71,9 +71,9 @@ def _open_loops(graph: nx.DiGraph) -> tuple[set[int], set[int]]:
 
 
 def _routes(code: list[Instruction], steps: int) -> Iterator[tuple[_Part, bool, int, int, int]]:
-    """Yield the accesses, whether they loop, the calls and sweeps, and the cost outside and inside loops.
+    """Yield the accesses, whether they loop, the detours, and the cost outside and inside loops.
 
-    Of the routes that are alike but for their cost, only the longest comes.
+    A detour is a call or a sweep. Of routes that differ only in cost, the longest alone comes.
     """
     graph = _blocks(code)
     looped, sweeps = _open_loops(graph)

@@ -75,7 +75,9 @@ class TritonRecorder(TritonBackend):
         triton.runtime.driver.set_active(self.driver)
         return kernel.run(*arguments, grid=(1,), warmup=True, **named, **self._options)
 
-    def _launch(self, kernel: Any, programs: int, first: Tensor, *rest: Any, **named: Any) -> None:
+    def _launch(
+        self, kernel: Any, programs: int, first: Tensor, /, *rest: Any, **named: Any
+    ) -> None:
         compiled = self.compile(kernel, first, *rest, **named)
         asm, steps = compiled.asm, named.get("ROWS", named.get("STEPS", 1))
         code = from_amdgcn(asm["amdgcn"]) if "amdgcn" in asm else _read_cubin(asm["cubin"])

@@ -49,7 +49,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _read_tests(path: Path, outcome: Outcome) -> None:
-    counts, reasons = Counter[str](), {}
+    counts, reasons = Counter[str](), dict[str, None]()
     for test in ElementTree.parse(path).iter("testcase"):
         bad, skip = [*test.findall("failure"), *test.findall("error")], test.find("skipped")
         counts["failed" if bad else "passed" if skip is None else "skipped"] += 1

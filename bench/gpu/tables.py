@@ -39,7 +39,7 @@ def _speed_up(row: _Row, who: str, other: str) -> float | None:
 def against_targets(rows: Sequence[_Row], backends: Sequence[str]) -> list[_Row]:
     results = []
     for target in TARGETS:
-        row = next((row for row in rows if row["case"] == target.case), {"microseconds": {}})
+        row: _Row = next((row for row in rows if row["case"] == target.case), {"microseconds": {}})
         ratios = {b: _speed_up(row, f"{target.ours} ({b})", target.other) for b in backends}
         found = {backend: ratio and ratio * target.bytes_moved for backend, ratio in ratios.items()}
         results.append({"name": target.name, "least": target.least, "measured": found})

@@ -81,7 +81,9 @@ class TritonBackend:
         # Fusion is named because Triton's default is changing. No mask or output depends on it.
         self._options = {"num_warps": THREADS // warp, "enable_fp_fusion": True}
 
-    def _launch(self, kernel: Any, programs: int, first: Tensor, *rest: Any, **named: Any) -> None:
+    def _launch(
+        self, kernel: Any, programs: int, first: Tensor, /, *rest: Any, **named: Any
+    ) -> None:
         with torch.cuda.device_of(first):  # Triton takes the current device, and its stream.
             kernel[(programs,)](first, *rest, **named, **self._options)
 

@@ -1,7 +1,7 @@
 """A mask entry per example and channel.
 
-One kernel draws the entries into a table of two rows, and a second sweeps the tensor. In one kernel,
-each thread would run Philox again for every channel that it touches.
+One kernel draws the entries into a table of two rows, and a second sweeps the tensor. In one
+kernel, each thread would run Philox again for every channel that it touches.
 
 An example is ``[channels, area]``, with either dimension innermost. A program of the sweep walks
 ``STEPS`` tiles of ``[CHANNELS, AREA]``: one slab of the area. ``UNIT`` divides the innermost size.

@@ -8,6 +8,9 @@ tile. ``INDEX`` is int32 where positions fit in it.
 Triton makes wide accesses only under a mask that is the same for a whole group. So if the tensor is
 ``RAGGED``, ending within a group, its last band gets a second copy of the code, masked by element.
 A group lies in at most ``SPAN`` examples: 1, 2 or 8.
+
+The counter is worked out on each row. Carried round the loop, it can get a layout of its own, and
+every mask then goes through shared memory.
 """
 
 import triton
@@ -63,11 +66,16 @@ def _locate(
 
 @triton.jit
 def _step_down(
-    example: tl.tensor, offset: tl.tensor, width: tl.tensor, examples: tl.tensor, stride: tl.tensor
+    example: tl.tensor,
+    offset: tl.tensor,
+    whole: tl.tensor,
+    rest: tl.tensor,
+    examples: tl.tensor,
+    stride: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Move a row down. The divisions here are the same on each row, and so leave the loop."""
-    offset += width % stride
-    example += tl.where(offset >= stride, 1, 0) + width // stride % examples
+    """Move a row down, which is `whole` examples and `rest` elements, without a division."""
+    offset += rest
+    example += tl.where(offset >= stride, 1, 0) + whole
     example = tl.where(example >= examples, example - examples, example)
     return example, tl.where(offset >= stride, offset - stride, offset)
 
@@ -122,12 +130,14 @@ def element_forward_kernel(
             column = group * 8 + lane
             keep, scale = load_keep(rates, column // inner % features, RATES)
             shift = None if bias is None else tl.load(bias + column // bias_stride % biases)
-            seed, counter = tl.load(key), band * ROWS * groups + group
-            example, offset = _locate(counter * 8, lane, examples, example_stride, SPAN)
-            for _ in range(ROWS):
+            seed, first = tl.load(key), band * ROWS * groups + group
+            example, offset = _locate(first * 8, lane, examples, example_stride, SPAN)
+            whole, rest = _locate(tl.cast(groups, INDEX) * 8, lane, examples, example_stride, 1)
+            for row in range(ROWS):
+                counter = first + row * tl.cast(groups, INDEX)
                 position = counter * 8 + lane
                 inside = _inside(counter, lane, group < groups, numel, TAIL)
-                u = uniform(seed, counter, lane)
+                u = uniform(seed, counter, lane, SHARED=antithetic is not None or flips is not None)
                 other = mask(1.0 - u, keep, scale)
                 if flips is not None:
                     entry = _for_lanes(flips, example, offset, lane, examples, example_stride, SPAN)
@@ -136,8 +146,7 @@ def element_forward_kernel(
                 store_masked(
                     x, shift, residual, y, antithetic, position, inside, m, other, ACTIVATION
                 )
-                counter += groups
-                example, offset = _step_down(example, offset, groups * 8, examples, example_stride)
+                example, offset = _step_down(example, offset, whole, rest, examples, example_stride)
 
 
 @triton.jit
@@ -181,32 +190,33 @@ def element_backward_kernel(
             column = group * 8 + lane
             keep, scale = load_keep(rates, column // inner % features, RATES)
             shift = None if bias is None else tl.load(bias + column // bias_stride % biases)
-            seed, counter = tl.load(key), band * ROWS * groups + group
-            example, offset = _locate(counter * 8, lane, examples, example_stride, SPAN)
+            seed, first = tl.load(key), band * ROWS * groups + group
+            example, offset = _locate(first * 8, lane, examples, example_stride, SPAN)
+            whole, rest = _locate(tl.cast(groups, INDEX) * 8, lane, examples, example_stride, 1)
             sums = tl.zeros((GROUPS, 8), tl.float32)
             bias_sums = tl.zeros((GROUPS, 8), tl.float32)
-            for _ in range(ROWS):
+            for row in range(ROWS):
+                counter = first + row * tl.cast(groups, INDEX)
                 position = counter * 8 + lane
                 inside = _inside(counter, lane, group < groups, numel, TAIL)
-                u = uniform(seed, counter, lane)
+                gap = None
+                if gaps is not None:
+                    gap = _for_lanes(gaps, example, offset, lane, examples, example_stride, SPAN)
+                    gap = tl.where(inside, gap, 0.0)
+                if flips is not None:
+                    entry = _for_lanes(flips, example, offset, lane, examples, example_stride, SPAN)
+                    w = _for_lanes(weights, example, offset, lane, examples, example_stride, SPAN)
+                u = uniform(seed, counter, lane, SHARED=True)
                 m = mask(u, keep, scale)
                 g, gradient = store_input_gradient(
                     grad_y, x, shift, grad_x, position, inside, m, ACTIVATION
                 )
                 bias_sums += gradient
-                if gaps is None:
-                    sums += logit_gradient(u, keep, m, g, None, ESTIMATOR)
-                else:
-                    gap = _for_lanes(gaps, example, offset, lane, examples, example_stride, SPAN)
-                    gap = tl.where(inside, gap, 0.0)
-                    sums += logit_gradient(u, keep, m, g, gap, ESTIMATOR)
+                sums += logit_gradient(u, keep, m, g, gap, ESTIMATOR)
                 if flips is not None:
-                    entry = _for_lanes(flips, example, offset, lane, examples, example_stride, SPAN)
-                    w = _for_lanes(weights, example, offset, lane, examples, example_stride, SPAN)
                     flipped = inside & (position == entry.to(INDEX))
                     sums += tl.where(flipped, flip_correction(u, keep, g, gap, w), 0.0)
-                counter += groups
-                example, offset = _step_down(example, offset, groups * 8, examples, example_stride)
+                example, offset = _step_down(example, offset, whole, rest, examples, example_stride)
             share = band * groups * 8 + column
             if bias_partial is not None:
                 tl.store(bias_partial + share, bias_sums, mask=group < groups)

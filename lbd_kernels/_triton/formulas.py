@@ -42,9 +42,15 @@ def unit_interval(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def uniform(key: tl.tensor, counter: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """The uniform at position 8 * counter + lane. The two broadcast against each other."""
-    w0, w1, w2, w3 = philox(key, counter)
+def uniform(
+    key: tl.tensor, counter: tl.tensor, lane: tl.tensor, SHARED: tl.constexpr = False
+) -> tl.tensor:
+    """The uniform at position 8 * counter + lane. The two broadcast against each other.
+
+    SHARED says that it has several uses. Triton 3.6 may then think our Philox too dear to redo in
+    the data's layout, and instead have each thread run it eight times.
+    """
+    w0, w1, w2, w3 = tl.randint4x(key, counter) if SHARED else philox(key, counter)
     word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
     return unit_interval(tl.where(lane % 2 == 0, word & 0xFFFF, word >> 16))
 
