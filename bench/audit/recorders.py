@@ -47,7 +47,10 @@ def _disassemble(binary: Path, tools: Path | None = None) -> dict[tuple[str, str
     command = [program, "-res-usage", "-sass", str(binary)]
     result = subprocess.run(command, capture_output=True, text=True, env=env)
     if result.returncode:
-        raise BenchError(f"{program} failed ({result.stderr.strip()}). Install a newer Triton.")
+        raise BenchError(
+            f"{program} failed ({result.stderr.strip()}). "
+            "Install the cuobjdump and nvdisasm of nvcc's own toolkit."
+        )
     return from_cuobjdump(result.stdout)
 
 

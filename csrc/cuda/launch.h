@@ -38,8 +38,9 @@ int launch(void (*kernel)(Job), const char* packed, int size) {
   const int64_t blocks = (request.threads + kThreads - 1) / kThreads;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   void* arguments[] = {&request.job};
-  return cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(kThreads), arguments, 0,
-                          request.stream);
+  // CUDA 12.0 cannot deduce the type.
+  return cudaLaunchKernel<void(Job)>(kernel, dim3(unsigned(blocks)), dim3(kThreads), arguments, 0,
+                                     request.stream);
 }
 
 }  // namespace lbd::gpu

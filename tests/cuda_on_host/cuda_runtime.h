@@ -51,8 +51,13 @@ const char* cudaGetErrorString(cudaError_t error);
 cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, const std::function<void()>& body);
 
 template <class Job>
-cudaError_t cudaLaunchKernel(void (*kernel)(Job), dim3 grid, dim3 block, void** arguments, size_t,
-                             cudaStream_t stream) {
+void call_kernel(void (*kernel)(Job), void* job) {
   static_assert(sizeof(Job) <= 4096);
-  return run_grid(grid, block, stream, [=] { kernel(*static_cast<Job*>(arguments[0])); });
+  kernel(*static_cast<Job*>(job));
+}
+
+template <class Kernel>
+cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t,
+                             cudaStream_t stream) {
+  return run_grid(grid, block, stream, [=] { call_kernel(kernel, arguments[0]); });
 }
