@@ -122,6 +122,14 @@ def test_logits_next_to_a_rounding_boundary_give_one_mask_everywhere(device):
     assert (scale > 0).float().mean() > 0.6
 
 
+def test_the_scale_is_correctly_rounded_at_every_keep_probability(quick_device):
+    keep = torch.arange(32768, 65536, dtype=torch.float64) / 65536
+    logit = keep.logit().float().to(quick_device)
+    y, antithetic, _ = lbd.functional.dropout_pair(torch.ones_like(logit), logit)
+    # The smaller ones are these over a power of two. From a half up, one of the masks keeps.
+    assert torch.equal(torch.maximum(y, antithetic).cpu(), (1 / keep).float())
+
+
 def test_random_shapes_across_chunks_and_blocks(quick_device, dtype):
     rng = random.Random(str(dtype))
     sizes = [1, 2, 3, 7, 8, 16, 49, 100, 511, 512, 513, 1031, 4096, 20011]
