@@ -4,10 +4,11 @@ The expected values come from plain broadcasting, so they also check the layout 
 all backends share.
 """
 
+import pytest
 import torch
 
 import lbd
-from lbd_kernels import _autograd, _call, reference
+from lbd_kernels import _autograd, _call, _layout, reference
 
 
 def next_key(device="cpu"):
@@ -91,3 +92,19 @@ def assert_the_last_rows(rows, channels, device="cpu"):
     want_x, want = reference.dropout_backward(operands[0], *operands, gap=gap[-2:, None, None])
     assert_masked_alike(grad_x[-2:], want_x)
     torch.testing.assert_close(arm.double().view(4, 1), want, rtol=1e-4, atol=0)
+
+
+def untouched_giant(channels):
+    """Over 2^31 elements, of which only the last example's are in memory. Returns the input, an
+    output, their layout, a key, and the last example's result at a logit of 0.
+    """
+    rows, width, key = 2**19 + 16, 4096, torch.tensor(12345)
+    try:
+        x, y = (torch.empty(rows, 4, width // 4, dtype=torch.float16) for _ in range(2))
+    except RuntimeError:
+        pytest.skip("needs 9 GB of address space")
+    x[-1] = nonzero((4, width // 4))
+    each = 4 if channels else width
+    u = reference.uniforms(key, each, start=(rows - 1) * each).view(4, -1)
+    layout = _layout.make_plan(x.shape, x.stride(), (), channels).layout
+    return x, y, layout, key, reference.dropout_forward(x[-1].double(), torch.zeros(1), u)

@@ -17,7 +17,7 @@ from lbd_kernels._backends import cuda_build
 
 recorders = pytest.importorskip("bench.audit.recorders", exc_type=ImportError)
 
-# Each thread copies four floats.
+# Each thread copies 16 bytes.
 KERNELS = """
 #define KERNEL(name) extern "C" __global__ void name(const float4* x, float4* y, int n)
 KERNEL(good) { y[threadIdx.x] = x[threadIdx.x]; }
@@ -46,9 +46,9 @@ def test_planted_faults_in_real_machine_code(tmp_path):
         missing(str(error))
     (tmp_path / "k.cu").write_text(KERNELS)
     subprocess.run([nvcc, "-arch=sm_80", "-cubin", "k.cu"], cwd=tmp_path, check=True)
-    case, rows = Case(print, numel=4, read=4, written=4), {}
+    case, rows = Case(print, numel=8, read=2, written=2), {}
     for (_, name), kernel in recorders._disassemble(tmp_path / "k.cubin", nvcc.parent).items():
-        rows[name] = judge(name, "", case, [recorders.Launch(name, kernel, threads=1, lanes=4)])
+        rows[name] = judge(name, "", case, [recorders.Launch(name, kernel, threads=1)])
     assert {name: [fault.split()[0] for fault in row.faults] for name, row in rows.items()} == {
         "good": [],
         "scalar": ["reaches"],
@@ -56,7 +56,7 @@ def test_planted_faults_in_real_machine_code(tmp_path):
         "slow": ["takes"],
     }
     assert (rows["good"].access_bits, rows["scalar"].access_bits) == (128, 32)
-    assert rows["slow"].instructions - rows["good"].instructions == pytest.approx(100, abs=1)
+    assert rows["slow"].instructions - rows["good"].instructions == pytest.approx(50, abs=0.5)
 
 
 def test_a_loop_counts_for_each_step_and_a_choice_for_its_longer_side():

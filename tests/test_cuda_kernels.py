@@ -16,7 +16,7 @@ from conftest import ROOT, missing
 from lbd_kernels import _check, _layout, reference
 from lbd_kernels._backends import cuda, tiling
 from lbd_kernels._options import Evidence
-from parity import assert_masked_alike, assert_parity, nonzero
+from parity import assert_masked_alike, assert_parity, nonzero, untouched_giant
 from test_estimator_kernels import assert_estimator_parity
 from test_fused import assert_fused_parity
 from test_variational_kernels import assert_kl_parity, assert_sampling_parity
@@ -106,16 +106,7 @@ def last_blocks(library, count):
 @pytest.mark.parametrize("channels", [False, True])
 def test_the_last_blocks_of_more_than_2_to_the_31_elements(cuda_on_host, channels):
     """The host is too slow for them all. The memory before them is never touched."""
-    rows, width = 2**19 + 16, 4096
-    try:
-        x, y = (torch.empty(rows, 4, width // 4, dtype=torch.float16) for _ in range(2))
-    except RuntimeError:
-        pytest.skip("needs 9 GB of address space")
-    x[-1], key, logit = nonzero((4, width // 4)), torch.tensor(12345), torch.zeros(1)
-    each = 4 if channels else width
-    u = reference.uniforms(key, each, start=(rows - 1) * each).view(4, -1)
-    expected = reference.dropout_forward(x[-1].double(), logit, u)
-    layout = _layout.make_plan(x.shape, x.stride(), (), channels).layout
+    (x, y, layout, key, expected), logit = untouched_giant(channels), torch.zeros(1)
     backend = cuda.CudaBackend(cuda_on_host, lambda device: 0)
     with last_blocks(cuda_on_host, 4):
         backend.dropout_forward(x, logit, key, layout, y, None)
@@ -124,7 +115,7 @@ def test_the_last_blocks_of_more_than_2_to_the_31_elements(cuda_on_host, channel
         backend.dropout_backward(x, x, logit, key, layout, Evidence("one-pass"), y, None)
         assert_masked_alike(y[-1], expected)
         backend.sample_forward(x, x, key, y)
-    eps = reference.normals(key, 256, start=rows * width - 256)
+    eps = reference.normals(key, 256, start=x.numel() - 256)
     expected = reference.sample_forward(x[-1, -1, -256:], x[-1, -1, -256:], eps)
     torch.testing.assert_close(y[-1, -1, -256:], expected)
 

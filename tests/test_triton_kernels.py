@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lbd_kernels import _layout, reference
-from parity import assert_masked_alike, assert_parity, nonzero
+from lbd_kernels import _layout
+from parity import assert_masked_alike, assert_parity, nonzero, untouched_giant
 
 launcher = pytest.importorskip("lbd_kernels._backends.triton", exc_type=ImportError)
 on_triton = pytest.mark.parametrize("device", ["triton"], indirect=True)
@@ -48,13 +48,7 @@ def test_the_last_programs_of_more_than_2_to_the_31_elements(monkeypatch, channe
     """The interpreter is too slow for them all. The memory before them is never touched."""
     from triton.runtime import interpreter
 
-    rows, width = 2**19 + 16, 4096
-    try:
-        x, y = (torch.empty(rows, 4, width // 4, dtype=torch.float16) for _ in range(2))
-    except RuntimeError:
-        pytest.skip("needs 9 GB of address space")
-    x[-1] = nonzero((4, width // 4))
-    layout = _layout.make_plan(x.shape, x.stride(), (), channels).layout
+    x, y, layout, key, expected = untouched_giant(channels)
     builder, launch = interpreter.interpreter_builder, launcher.TritonBackend._launch
 
     def last_four(backend, kernel, programs, *args, **kwargs):
@@ -67,11 +61,8 @@ def test_the_last_programs_of_more_than_2_to_the_31_elements(monkeypatch, channe
     monkeypatch.setattr(launcher.TritonBackend, "_launch", last_four)
     monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *args: None)
 
-    key = torch.tensor(12345)
     launcher.TritonBackend().dropout_forward(x, 0.0, key, layout, y, None)
-    each = 4 if channels else width
-    u = reference.uniforms(key, each, start=(rows - 1) * each).view(4, -1)
-    assert_masked_alike(y[-1], reference.dropout_forward(x[-1].double(), torch.zeros(1), u))
+    assert_masked_alike(y[-1], expected)
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])

@@ -15,6 +15,7 @@ from bench import report
 from bench.audit.cases import CASES, Case
 from bench.audit.paths import typical_thread
 from lbd_kernels._backends import cuda_build
+from lbd_kernels._backends.tiling import GROUP
 
 if TYPE_CHECKING:
     from bench.audit.recorders import Launch
@@ -41,7 +42,7 @@ class Row:
 def judge(name: str, target: str, case: Case, launches: "list[Launch]") -> Row:
     """The launch with most work sweeps the tensors. Any others see to small tables and flips."""
     *tables, sweep = sorted(launches, key=lambda launch: launch.threads * launch.steps)
-    moved = case.read * sweep.lanes, case.written * sweep.lanes
+    moved = case.read * GROUP, case.written * GROUP
     thread = typical_thread(sweep.kernel.code, sweep.steps, *moved, sweep.unrolled)
     total = thread.instructions * sweep.threads
     total += sum(typical_thread(table.kernel.code).instructions * table.threads for table in tables)

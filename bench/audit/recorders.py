@@ -33,8 +33,7 @@ class Launch(NamedTuple):
     name: str
     kernel: Kernel
     threads: int
-    steps: int = 1
-    lanes: int = GROUP  # Elements for each thread and step.
+    steps: int = 1  # Of GROUP elements, for each thread.
     unrolled: bool = False  # The compiler is free to unroll its loop.
 
 
