@@ -11,7 +11,7 @@ from lbd_kernels._layout import make_plan
 from lbd_kernels._options import Evidence, Fused
 from lbd_kernels.reference.variational import KL_CONSTANTS
 
-# An A100 or an H100 can issue 10 or 11 instructions for each byte that its memory moves.
+# Modelled, not timed. An H100's peak is 132 x 128 lanes at 1.98 GHz, over 3.35 TB/s of memory.
 PER_BYTE = 10
 _WIDE, _NARROW = torch.float32, torch.bfloat16
 _TOKENS, _ODD, _HUGE = (8192, 4096), (8191, 4099), (2**19 + 16, 4096)
@@ -96,7 +96,7 @@ def _kl(numel: int, dtype: torch.dtype, gradients: bool = True) -> Case:
     return Case(call, numel, weight.itemsize + 4, 8 * gradients)
 
 
-_IMAGES, _SMALL_IMAGES = (256, 72, 56, 56), (2048, 512, 7, 7)
+_IMAGES, _ODD_IMAGES, _SMALL_IMAGES = (256, 72, 56, 56), (256, 75, 56, 56), (2048, 512, 7, 7)
 # In bfloat16 with one learned rate, unless they say otherwise.
 CASES = {
     "forward, frozen": _dropout(rates="frozen", budget=20),
@@ -123,6 +123,8 @@ CASES = {
     "channels 56 x 56, ARM": _dropout("arm", _IMAGES, rates="each", channels="first"),
     "channels-last 72, forward": _dropout(None, _IMAGES, channels="last"),
     "channels-last 72, flip": _dropout("flip", _IMAGES, channels="last"),
+    "channels-last 75, forward": _dropout(None, _ODD_IMAGES, channels="last"),
+    "channels-last 75, ARM": _dropout("arm", _ODD_IMAGES, channels="last"),
     "channels 7 x 7, forward": _dropout(None, _SMALL_IMAGES, rates="each", channels="first"),
     "channels 7 x 7, ARM": _dropout("arm", _SMALL_IMAGES, rates="each", channels="first"),
     "sampling": _sampling(False, 2**24, _NARROW, _NARROW),
