@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench.__main__ import main
-from bench.papers import uci_data
+from bench.papers import uci, uci_data
 from bench.papers.uci_model import Recipe, score, train_and_score
 from bench.report import BenchError
 from bench.speed.eager import EagerDropout
@@ -76,7 +76,7 @@ def test_uci_runs_and_resumes(data, tmp_path):
     ]
     assert main(command) == 0
     first = json.loads((out / "uci.json").read_text())["scores"]
-    assert list(first["Yacht"]) == ["learned", "p=0", "p=0.05", "p=0.1", "p=0.5"]
+    assert list(first["Yacht"]) == list(uci.METHODS)
     lost, *kept = sorted((out / "uci-runs").iterdir())
     lost.unlink()
     written = [file.stat().st_mtime_ns for file in kept]
@@ -85,8 +85,9 @@ def test_uci_runs_and_resumes(data, tmp_path):
     assert json.loads((out / "uci.json").read_text())["scores"] == first
 
 
-def test_uci_training_finds_the_noise_floor(data, tmp_path):
-    scores = train_and_score(uci_data.load(tmp_path, "yacht", 2), Recipe(), None)
+@pytest.mark.parametrize("method", ["learned", "Concrete", "Gaussian"])
+def test_uci_training_finds_the_noise_floor(data, tmp_path, method):
+    scores = train_and_score(uci_data.load(tmp_path, "yacht", 2), Recipe(), uci.METHODS[method])
     assert all(0.6 < rmse < 1.6 for rmse in scores["rmse"])
     assert all(abs(rate - 0.1) > 0.005 for rate in scores["rate_1"])
 

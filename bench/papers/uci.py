@@ -1,4 +1,4 @@
-"""Table 1 of the supplement to Boluki et al. 2020, beside fixed drop rates."""
+"""Table 1 of the supplement to Boluki et al. 2020, with its baselines."""
 
 import math
 import statistics
@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from matplotlib.figure import Figure
 
+import lbd
 from bench import report
 from bench.papers import runs, uci_data
-from bench.papers.uci_model import Recipe, train_and_score
+from bench.papers.uci_model import Dropout, Recipe, train_and_score
 
 
 class DataSet(NamedTuple):
@@ -30,7 +31,12 @@ DATA_SETS = {
     "Wine": DataSet("wine-quality-red", 20, 0.64),
     "Yacht": DataSet("yacht", 20, 1.4),
 }
-METHODS = {"learned": None, "p=0": 0.0, "p=0.05": 0.05, "p=0.1": 0.1, "p=0.5": 0.5}
+METHODS: dict[str, Dropout] = {
+    "learned": lbd.LearnableDropout,
+    "Concrete": lbd.baselines.ConcreteDropout,
+    "Gaussian": lbd.baselines.GaussianDropout,
+    **{f"p={p}": p for p in (0, 0.05, 0.1, 0.5)},
+}
 METRICS = {"rmse": "RMSE", "log_likelihood": "Log-likelihood", "coverage": "95% coverage"}
 PRESETS = {"smoke": (1, 2), "reduced": (15, 5), "paper": (65, 20)}  # Epochs, most splits.
 
@@ -89,14 +95,15 @@ def _tables(scores: Scores) -> str:
 def _plot(scores: Scores) -> Figure:
     columns = min(len(scores), 4)
     rows = math.ceil(len(scores) / columns)
-    figure = Figure(figsize=(max(3 * columns, 7), 2.6 * rows + 0.4), layout="constrained")
+    figure = Figure(figsize=(max(3 * columns, 7), 3 * rows + 0.4), layout="constrained")
     methods = [method for method in METHODS if method != "p=0"]
     for i, name in enumerate(scores):
         axes = figure.add_subplot(rows, columns, i + 1, title=name)
         means, errors = zip(
             *(report.mean_and_error(_gain(scores, name, m)) for m in methods), strict=True
         )
-        axes.bar(methods, means, yerr=errors, color=["C0", "0.7", "0.7", "0.7"])
+        axes.bar(methods, means, yerr=errors, color=["C0", "C1", "C2", "0.7", "0.7", "0.7"])
+        axes.tick_params("x", labelrotation=45)
         axes.axhline(0, color="black", linewidth=0.8)
     figure.suptitle("Test log-likelihood over that of no dropout (nats; higher is better)")
     return figure

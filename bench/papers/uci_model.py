@@ -45,16 +45,20 @@ class Linears(nn.Module):
         return torch.baddbmm(self.bias, x, self.weight)
 
 
+# The layer that learns the rates, or a fixed rate.
+Dropout = type[lbd.LearnableDropout] | float
+
+
 class Regressors(nn.Module):
-    def __init__(self, splits: int, inputs: int, recipe: Recipe, fixed_rate: float | None) -> None:
+    def __init__(self, splits: int, inputs: int, recipe: Recipe, dropout: Dropout) -> None:
         super().__init__()
         width = recipe.hidden
         self.first, self.second = Linears(splits, inputs, width), Linears(splits, width, width)
         self.output = Linears(splits, width, 1)
         self.drop1, self.drop2 = (
-            lbd.LearnableDropout(recipe.start, num_features=splits * width, prior=0.5)
-            if fixed_rate is None
-            else lbd.LearnableDropout(fixed_rate, learn=False)
+            dropout(recipe.start, num_features=splits * width, prior=0.5)
+            if isinstance(dropout, type)
+            else lbd.LearnableDropout(dropout, learn=False)
             for _ in range(2)
         )
         self.log_variance = nn.Parameter(torch.zeros(splits, 1))
@@ -63,6 +67,8 @@ class Regressors(nn.Module):
     def _drop(layer: lbd.LearnableDropout, h: Tensor) -> Tensor:
         if layer.keep_logit is None:
             return layer(h)
+        if type(layer) is not lbd.LearnableDropout:
+            return layer(h.transpose(0, 1).flatten(1)).unflatten(1, (len(h), -1)).transpose(0, 1)
         # Splits and batch merge into dimension 0, so that ARM credits a mask with its own loss.
         logits = layer.keep_logit.view(len(h), 1, -1).expand_as(h)
         return lbd.functional.dropout(h.flatten(0, 1), logits.flatten(0, 1)).view_as(h)
@@ -87,7 +93,7 @@ class Regressors(nn.Module):
         return lbd.kl_divergence(self, weights=weights)
 
 
-def _fit(model: Regressors, x: Tensor, y: Tensor, recipe: Recipe, learn: bool) -> None:
+def _fit(model: Regressors, x: Tensor, y: Tensor, recipe: Recipe, arm: bool) -> None:
     splits, size = y.shape
     weights, rates = lbd.param_groups(model, rate_lr=recipe.rate_lr)
     weights["params"] = [p for p in weights["params"] if p is not model.log_variance]
@@ -102,7 +108,7 @@ def _fit(model: Regressors, x: Tensor, y: Tensor, recipe: Recipe, learn: bool) -
         batches = x[order].split(recipe.batch, dim=1), y[order].split(recipe.batch, dim=1)
         for inputs, targets in zip(*batches, strict=True):
             closure = partial(model.nll, model.stem(inputs), targets)
-            mean = lbd.arm_loss(model, closure) if learn else closure().mean()
+            mean = lbd.arm_loss(model, closure) if arm else closure().mean()
             optimizer.zero_grad()
             (splits * mean + model.kl() / size).backward()  # The sum of the splits' objectives.
             optimizer.step()
@@ -126,23 +132,23 @@ def _centre_and_spread(train: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def train_and_score(
-    splits: Sequence[Split], recipe: Recipe, fixed_rate: float | None
+    splits: Sequence[Split], recipe: Recipe, dropout: Dropout
 ) -> dict[str, list[float]]:
-    """Learn the rates if ``fixed_rate`` is None. Scores are by split, in the target's own units."""
+    """Scores are by split, in the target's own units."""
     torch.manual_seed(0)
     x, y, test_x, test_y = (torch.tensor(np.stack(part)) for part in zip(*splits, strict=True))
     (x_centre, x_spread), (y_centre, y_spread) = _centre_and_spread(x), _centre_and_spread(y)
     x, test_x = (((part - x_centre) / x_spread).float() for part in (x, test_x))
 
-    model = Regressors(len(splits), x.shape[-1], recipe, fixed_rate)
-    _fit(model, x, ((y - y_centre) / y_spread).float(), recipe, learn=fixed_rate is None)
+    model = Regressors(len(splits), x.shape[-1], recipe, dropout)
+    _fit(model, x, ((y - y_centre) / y_spread).float(), recipe, arm=dropout is lbd.LearnableDropout)
 
     with torch.no_grad():  # Still in training mode, so that each pass draws new masks.
         h = model.stem(test_x)
         means = torch.stack([model.head(h) for _ in range(recipe.test_masks)])
         deviation = torch.exp(model.log_variance / 2) * y_spread
     scores = score(means * y_spread + y_centre, deviation, test_y)
-    if fixed_rate is None:
+    if isinstance(dropout, type):
         for i, drop in enumerate((model.drop1, model.drop2), 1):
             scores[f"rate_{i}"] = drop.drop_prob.view(len(splits), -1).mean(1)
     return {name: [float(f"{v:.6g}") for v in values.tolist()] for name, values in scores.items()}
