@@ -19,6 +19,13 @@ COMMANDS = {
     "gpu": ("bench.gpu.command", "every check and timing that needs a GPU, within ten minutes"),
     "gpu-audit": ("bench.audit.command", "the GPU kernels' machine code; it needs no GPU"),
     "uci": ("bench.papers.uci", "regression on eight UCI sets (Boluki et al. 2020, Table 1)"),
+    "toy": ("bench.papers.toy", "gradient estimates beside the exact one, on two hidden units"),
+    "cifar10": ("bench.papers.cifar10", "VGG19 on CIFAR-10, with four kinds of dropout"),
+    "camvid": ("bench.papers.camvid", "FC-DenseNet-103 on CamVid, with four kinds of dropout"),
+    "sivae": (
+        "bench.papers.sivae",
+        "collaborative filtering on MovieLens, beside Mult-VAE and EASE",
+    ),
     "vd-ard": ("bench.papers.vd_ard", "sparse linear models and LeNets (Molchanov et al. 2016)"),
 }
 
@@ -39,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("name", nargs="?", choices=COMMANDS, help="without one, kernels and then steps")
     add("--out", type=Path, default=Path("bench-out"), help="for tables, JSON and plots")
-    add("--data", type=Path, help="uci, vd-ard: the folder that holds the data sets")
+    add("--data", type=Path, help="experiments: the folder that holds the data")
     add(
         "--preset",
         choices=("smoke", "reduced", "paper"),
@@ -47,9 +54,11 @@ def _parser() -> argparse.ArgumentParser:
         help="smoke only shows that it runs; reduced is quicker than the full run, the default",
     )
     add("--only", nargs="+", metavar="TEXT", help="only cases whose names contain one of these")
-    add("--device", help="timings: by default the GPU if there is one, otherwise the CPU")
+    add("--device", help="by default the GPU if there is one, otherwise the CPU")
     add("--threads", type=_count, nargs="+", default=[1, 2], help="timings: CPU thread counts")
-    add("--jobs", type=_count, default=1, help="uci, vd-ard: how many runs to train at once")
+    add("--jobs", type=_count, default=1, help="experiments: how many runs to train at once")
+    add("--trial", type=_count, metavar="STEPS", help="cifar10, camvid, sivae: stop this soon")
+    add("--weights", type=Path, help="cifar10: torchvision's VGG19 file, for the paper preset")
     return parser
 
 

@@ -78,6 +78,12 @@ def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
     return statistics.fmean(values), error
 
 
+def cell(values: Sequence[float], form: str) -> str:
+    """Format a mean, and its standard error if it has one."""
+    mean, error = mean_and_error(values)
+    return f"{mean:{form}}" + ("" if math.isnan(error) else f" ± {error:{form}}")
+
+
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     from tabulate import tabulate
 

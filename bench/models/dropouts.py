@@ -58,8 +58,14 @@ def fused(spot: Spot) -> nn.Module:
     return _bernoulli(spot, activation=spot.activation)
 
 
-def _baseline(kind: type[nn.Module]) -> MakeDropout:
-    return where_learned(lambda s: kind(s.p, num_features=s.features, channels=s.channels))
+def _baseline(kind: type[nn.Module], **options: Any) -> MakeDropout:
+    return where_learned(
+        lambda s: kind(s.p, num_features=s.features, channels=s.channels, **options)
+    )
+
+
+def concrete_at(temperature: float) -> MakeDropout:
+    return _baseline(lbd.baselines.ConcreteDropout, temperature=temperature)
 
 
 concrete = _baseline(lbd.baselines.ConcreteDropout)

@@ -17,11 +17,17 @@ class Sivae(Net):
     """Takes a row of interactions for each user. ``masks`` and ``beta`` may change in training."""
 
     def __init__(
-        self, dropout: MakeDropout, items: int, *, hidden: int = 600, latent: int = 200
+        self,
+        dropout: MakeDropout,
+        items: int,
+        *,
+        hidden: int = 600,
+        latent: int = 200,
+        p: float = 0.5,
     ) -> None:
         super().__init__()
         self.masks, self.beta = 3, 0.25
-        self.dropout = dropout(Spot(0.5, items))
+        self.dropout = dropout(Spot(p, items))
         self.encoder = nn.Sequential(
             nn.Linear(items, hidden), nn.Tanh(), nn.Linear(hidden, 2 * latent)
         )
@@ -33,6 +39,10 @@ class Sivae(Net):
     def _posterior(self, features: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Return the means and the logs of the deviations: [users, masks, latent]."""
         return self.encoder(self.dropout(features[0])).chunk(2, -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return the items' logits under one mask."""
+        return self.rest([F.normalize(x)])
 
     def rest(self, features: list[Tensor]) -> Tensor:
         """Return the items' logits under each mask."""
@@ -47,3 +57,16 @@ class Sivae(Net):
         components = -(scores.square() / 2 + log_std[:, None]).sum(-1)
         log_ratio = components.logsumexp(-1) - math.log(self.masks) + h.square().sum(-1) / 2
         return (nll + self.beta * log_ratio).mean(1)
+
+
+class MultVae(Sivae):
+    """Mult-VAE (Liang et al. 2018): one mask, and so a Gaussian posterior whose KL is exact."""
+
+    def prefix(self, x: Tensor) -> list[Tensor]:
+        return [F.normalize(x)]
+
+    def losses(self, features: list[Tensor], target: Tensor) -> Tensor:
+        mean, log_std = self._posterior(features)
+        logits = self.decoder(mean + log_std.exp() * torch.randn_like(mean))
+        kl = ((mean.square() + torch.expm1(2 * log_std)) / 2 - log_std).sum(1)
+        return self.beta * kl - (logits.log_softmax(1) * target).sum(1)

@@ -18,6 +18,7 @@ class Vgg19(Net):
         width: int = 64,
         hidden: int = 4096,
         classes: int = 10,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         self.convolutions, channels = nn.Sequential(), 3
@@ -25,8 +26,9 @@ class Vgg19(Net):
             for _ in range(depth):
                 convolution = nn.Conv2d(channels, multiple * width, 3, padding=1)
                 nn.init.kaiming_normal_(convolution.weight, nonlinearity="relu")
-                self.convolutions.extend([convolution, nn.ReLU(inplace=True)])
                 channels = multiple * width
+                norm = [nn.BatchNorm2d(channels)] * batch_norm
+                self.convolutions.extend([convolution, *norm, nn.ReLU(inplace=True)])
             self.convolutions.append(nn.MaxPool2d(2))
         self.classifier = Mlp(dropout, (channels * (image // 32) ** 2, hidden, hidden, classes))
 

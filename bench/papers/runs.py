@@ -3,7 +3,8 @@
 import hashlib
 import json
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ class Job(NamedTuple):
     arguments: tuple[Any, ...]
     recipe: object  # These two are all that the result depends on.
     data: Sequence[NDArray[Any]]
+    checkpoints: bool = False  # The function takes one more argument: a file to resume from.
 
     def file(self, folder: Path) -> Path:
         """Named for its data and recipe too, so that a change to either trains afresh."""
@@ -30,14 +32,33 @@ class Job(NamedTuple):
         return folder / f"{self.name}-{digest.hexdigest()[:12]}.json"
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        with threadpool_limits(1):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def _run(task: tuple[Job, Path]) -> None:
     job, file = task
-    torch.set_num_threads(1)
-    with threadpool_limits(1):
-        result = job.function(*job.arguments)
+    checkpoint = file.with_suffix(".pt")
+    with one_thread():
+        result = job.function(*job.arguments, *[checkpoint] * job.checkpoints)
     scratch = file.with_suffix(".part")  # An interrupted run leaves no result.
     scratch.write_text(json.dumps(result))
     scratch.replace(file)
+    checkpoint.unlink(missing_ok=True)
+
+
+def _read(file: Path) -> Any:
+    try:
+        return json.loads(file.read_text())
+    except ValueError as error:
+        raise report.BenchError(f"{file} is damaged. Delete it to repeat that run.") from error
 
 
 def complete(jobs: Sequence[Job], folder: Path, processes: int) -> list[Any]:
@@ -46,9 +67,12 @@ def complete(jobs: Sequence[Job], folder: Path, processes: int) -> list[Any]:
     files = [job.file(folder) for job in jobs]
     pending = [(job, file) for job, file in zip(jobs, files, strict=True) if not file.exists()]
     if pending:
-        with multiprocessing.get_context("spawn").Pool(processes) as pool:
+        with ExitStack() as stack:
+            each: Any = map
+            if processes > 1:
+                pool = multiprocessing.get_context("spawn").Pool(processes)
+                each = stack.enter_context(pool).imap_unordered
             done = len(jobs) - len(pending)
-            finished = pool.imap_unordered(_run, pending)
-            for _ in tqdm(finished, folder.name, len(jobs), initial=done, unit="run"):
+            for _ in tqdm(each(_run, pending), folder.name, len(jobs), initial=done, unit="run"):
                 pass
-    return [json.loads(file.read_text()) for file in files]
+    return [_read(file) for file in files]

@@ -59,9 +59,7 @@ class Run(NamedTuple):
 
 
 def _cell(values: list[float]) -> str:
-    mean, error = report.mean_and_error(values)
-    digits = 4 if 0 < mean < 0.02 else 3
-    return f"{mean:.{digits}f}" + ("" if math.isnan(error) else f" ± {error:.{digits}f}")
+    return report.cell(values, ".4f" if 0 < statistics.fmean(values) < 0.02 else ".3f")
 
 
 def _gain(scores: Scores, name: str, method: str) -> list[float]:
