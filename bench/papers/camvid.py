@@ -55,16 +55,17 @@ PRESETS = {
 
 
 def _inputs(pixels: Tensor, device: torch.device) -> Tensor:
-    return (pixels.to(device) / 255 - 0.4).contiguous() / 0.3
+    return (pixels.to(device) / 255 - 0.4).contiguous(memory_format=torch.channels_last) / 0.3
 
 
 def prepare(data: Data, recipe: Recipe, method: Method, device: torch.device) -> Training:
     model = FcDenseNet(
         method.dropout, first=recipe.first, growth=recipe.growth, depths=recipe.depths
-    ).to(device)
+    )
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     for module in model.modules():
         # A net trained on one image at a time expects each image's own statistics, in tests too.
-        if isinstance(module, nn.BatchNorm2d):
+        if isinstance(module, nn.BatchNorm2d) and recipe.schedule.batch == 1:
             module.track_running_stats = False
             module.running_mean = module.running_var = module.num_batches_tracked = None
     pixels, labels = map(torch.from_numpy, data["train"])
@@ -74,19 +75,22 @@ def prepare(data: Data, recipe: Recipe, method: Method, device: torch.device) ->
         top = int(torch.randint(recipe.size[0] - recipe.rows + 1, ()))
         flips = [dim for dim in recipe.flips if torch.rand(()) < 0.5]
         x, y = (t[indices].narrow(-2, top, recipe.rows).flip(flips) for t in (pixels, labels))
-        return method.loss(model, _inputs(x, device), y.to(device).long(), observations)
+        x, y = _inputs(x, device), y.to(device).long()
+        return method.loss(model, x, y, observations, examples_interact=True)  # By BatchNorm.
 
     return Training(model, loss, len(labels), recipe.schedule)
 
 
 def _predict(part: camvid_data.Part, recipe: Recipe, training: Training) -> list[Tensor]:
     """Return the predicted classes, the labels and the entropies."""
-    pixels, labels = (torch.from_numpy(array[: recipe.schedule.most_steps]) for array in part)
+    most = recipe.schedule.most_steps and recipe.schedule.most_steps * recipe.schedule.batch
+    pixels, labels = (torch.from_numpy(array[:most]) for array in part)
     classes, entropy = torch.empty_like(labels), torch.empty(labels.shape)
-    for i, image in enumerate(pixels.split(1)):
-        x = _inputs(image, training.device)
+    for rows in torch.arange(len(labels)).split(recipe.schedule.batch):
+        x = _inputs(pixels[rows], training.device)
         result = lbd.mc_predict(training.model, x, samples=comparison.MASKS, keep_samples=False)
-        classes[i], entropy[i] = result.probs[0].max(0).indices, result.predictive_entropy[0]
+        classes[rows] = result.probs.max(1).indices.to(classes)
+        entropy[rows] = result.predictive_entropy.cpu()
     return [classes, labels, entropy]
 
 

@@ -35,7 +35,7 @@ PRESETS = {
     "paper": Recipe(Schedule(300, 100, 1e-5, 1e-5), seeds=1, image=224, pretrained=True),
     "reduced": Recipe(
         Schedule(5, 100, 3e-3, 0.01, cosine=True),
-        seeds=3,
+        seeds=2,
         width=16,
         hidden=512,
         batch_norm=True,
