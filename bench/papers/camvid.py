@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
@@ -33,14 +34,14 @@ class Recipe(comparison.Recipe):
 PRESETS = {
     "paper": Recipe(Schedule(700, 1, 1e-3, 1e-3, "RMSProp"), seeds=1),
     "reduced": Recipe(
-        Schedule(8, 1, 2e-3, 0.01, "RMSProp", cosine=True),
-        seeds=3,
-        size=(96, 128),
-        rows=96,
+        Schedule(10, 1, 2e-3, 0.01, "RMSProp", cosine=True),
+        seeds=2,
+        size=(72, 96),
+        rows=72,
         flips=(-1,),
-        first=16,
-        growth=8,
-        depths=(2, 2, 3, 4, 4),
+        first=32,
+        growth=12,
+        depths=(2, 2, 3),
     ),
     "smoke": Recipe(
         Schedule(1, 1, 1e-3, 0.01, "RMSProp", most_steps=2),
@@ -55,7 +56,9 @@ PRESETS = {
 
 
 def _inputs(pixels: Tensor, device: torch.device) -> Tensor:
-    return (pixels.to(device) / 255 - 0.4).contiguous(memory_format=torch.channels_last) / 0.3
+    """Standardise each image, since some were taken at dusk."""
+    x = F.instance_norm(pixels.to(device).float())
+    return x.contiguous(memory_format=torch.channels_last)
 
 
 def prepare(data: Data, recipe: Recipe, method: Method, device: torch.device) -> Training:
@@ -65,7 +68,7 @@ def prepare(data: Data, recipe: Recipe, method: Method, device: torch.device) ->
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     for module in model.modules():
         # A net trained on one image at a time expects each image's own statistics, in tests too.
-        if isinstance(module, nn.BatchNorm2d) and recipe.schedule.batch == 1:
+        if isinstance(module, nn.BatchNorm2d):
             module.track_running_stats = False
             module.running_mean = module.running_var = module.num_batches_tracked = None
     pixels, labels = map(torch.from_numpy, data["train"])
@@ -75,22 +78,19 @@ def prepare(data: Data, recipe: Recipe, method: Method, device: torch.device) ->
         top = int(torch.randint(recipe.size[0] - recipe.rows + 1, ()))
         flips = [dim for dim in recipe.flips if torch.rand(()) < 0.5]
         x, y = (t[indices].narrow(-2, top, recipe.rows).flip(flips) for t in (pixels, labels))
-        x, y = _inputs(x, device), y.to(device).long()
-        return method.loss(model, x, y, observations, examples_interact=True)  # By BatchNorm.
+        return method.loss(model, _inputs(x, device), y.to(device).long(), observations)
 
     return Training(model, loss, len(labels), recipe.schedule)
 
 
 def _predict(part: camvid_data.Part, recipe: Recipe, training: Training) -> list[Tensor]:
     """Return the predicted classes, the labels and the entropies."""
-    most = recipe.schedule.most_steps and recipe.schedule.most_steps * recipe.schedule.batch
-    pixels, labels = (torch.from_numpy(array[:most]) for array in part)
+    pixels, labels = (torch.from_numpy(array[: recipe.schedule.most_steps]) for array in part)
     classes, entropy = torch.empty_like(labels), torch.empty(labels.shape)
-    for rows in torch.arange(len(labels)).split(recipe.schedule.batch):
-        x = _inputs(pixels[rows], training.device)
+    for i, image in enumerate(pixels.split(1)):
+        x = _inputs(image, training.device)
         result = lbd.mc_predict(training.model, x, samples=comparison.MASKS, keep_samples=False)
-        classes[rows] = result.probs.max(1).indices.to(classes)
-        entropy[rows] = result.predictive_entropy.cpu()
+        classes[i], entropy[i] = result.probs[0].max(0).indices, result.predictive_entropy[0]
     return [classes, labels, entropy]
 
 

@@ -1,5 +1,6 @@
 """The four kinds of dropout that Boluki et al. (2020) compare, and how each is trained."""
 
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,22 +17,9 @@ class Method(NamedTuple):
     learns: bool = True
     arm: bool = False
 
-    def loss(
-        self,
-        model: Net,
-        x: Tensor,
-        y: Tensor,
-        observations: int | None = None,
-        *,
-        examples_interact: bool = False,
-    ) -> Tensor:
+    def loss(self, model: Net, x: Tensor, y: Tensor, observations: int | None = None) -> Tensor:
         """Return the mean loss. Given the training set's size, learned rates add their KL."""
-        features = model.prefix(x)
-
-        def closure() -> Tensor:
-            losses = model.losses(features, y)
-            return losses.mean() if examples_interact else losses
-
+        closure = partial(model.losses, model.prefix(x), y)
         loss = lbd.arm_loss(model, closure) if self.arm else closure().mean()
         if self.learns and observations:
             loss = loss + lbd.kl_divergence(model) / observations

@@ -82,11 +82,15 @@ class Training:
         self.steps += 1
         return loss.detach()
 
+    def batches(self) -> tuple[Tensor, ...]:
+        """Draw the next epoch's."""
+        count = min(self.examples // self.batch, self.total - self.steps)
+        return torch.randperm(self.examples).split(self.batch)[:count]
+
     def _epoch(self, after_step: Callable[[], object] | None, progress: Any) -> None:
         start, losses = time.perf_counter(), []
         self.model.train()
-        count = min(self.examples // self.batch, self.total - self.steps)
-        for indices in torch.randperm(self.examples).split(self.batch)[:count]:
+        for indices in self.batches():
             losses.append(self.step(indices))
             if after_step is not None:
                 after_step()
