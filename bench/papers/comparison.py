@@ -83,19 +83,43 @@ def _run(
     return result
 
 
-def step_ratios(
-    trainings: Mapping[str, Training], baseline: str, preset: str
-) -> dict[str, timing.Ratio]:
-    """Time steps that take turns, which a machine's drift affects alike."""
+class Cost(NamedTuple):
+    minutes: float
+    ratio: timing.Ratio
+
+
+COST_HEADERS = "Minutes", "Time over MC's"
+COST_NOTE = (
+    "Times are from steps that took turns: the minutes are the median step times a run's number of "
+    "steps, and the ratio has its 95% interval."
+)
+
+
+def costs(trainings: Mapping[str, Training], baseline: str, preset: str) -> dict[str, Cost]:
+    """Time steps that take turns. The runs' own times depend on what else the machine did."""
     memory.keep_freed_memory()
     steps = {name: partial(t.step, torch.arange(t.batch)) for name, t in trainings.items()}
     with runs.one_thread():
         rounds = "smoke" if preset == "smoke" else "paper"
         times = timing.measure_rounds(steps, trainings[baseline].device, rounds)
-    return {name: timing.Ratio.of(own, times[baseline]) for name, own in times.items()}
+    return {
+        name: Cost(
+            statistics.median(own) * trainings[name].total / 60e6,
+            timing.Ratio.of(own, times[baseline]),
+        )
+        for name, own in times.items()
+    }
 
 
-def _table(experiment: Experiment, results: Results, ratios: Mapping[str, timing.Ratio]) -> str:
+def cost_cells(cost: Cost | None) -> list[str]:
+    return ["", ""] if cost is None else [f"{cost.minutes:.2f}", str(cost.ratio)]
+
+
+def cost_document(timed: Mapping[str, Cost]) -> dict[str, Any]:
+    return {name: {"minutes": c.minutes, "ratio": asdict(c.ratio)} for name, c in timed.items()}
+
+
+def _table(experiment: Experiment, results: Results, timed: Mapping[str, Cost]) -> str:
     columns = {**experiment.columns, "rate": ("Mean learned rate", ".3f")}
     rows = [
         [
@@ -104,12 +128,11 @@ def _table(experiment: Experiment, results: Results, ratios: Mapping[str, timing
                 report.cell([run[key] for run in own], form) if key in own[0] else ""
                 for key, (_, form) in columns.items()
             ),
-            f"{statistics.fmean(run['minutes'] for run in own):.1f}",
-            str(ratios.get(method, "")),
+            *cost_cells(timed.get(method)),
         ]
         for method, own in results.items()
     ]
-    headers = ["Dropout", *(h for h, _ in columns.values()), "Minutes", "Step over MC's"]
+    headers = ["Dropout", *(h for h, _ in columns.values()), *COST_HEADERS]
     return report.table(headers, rows)
 
 
@@ -145,17 +168,15 @@ def compare(
     for (method, _), result in zip(plan, done, strict=True):
         results.setdefault(method, []).append(result)
 
-    ratios = {}
+    timed = {}
     if MC in methods and len(methods) > 1 and not arguments.trial:
         trainings = {m: experiment.prepare(data, recipe, METHODS[m], device) for m in methods}
-        ratios = step_ratios(trainings, MC, arguments.preset)
+        timed = costs(trainings, MC, arguments.preset)
     notes = (
         f"The {arguments.preset} preset: means over {recipe.seeds} seed{'s' * (recipe.seeds > 1)}, "
-        f"with their standard errors. Predictions average {MASKS} masks. The minutes are those of "
-        "one training run, and are rough. The last column is from steps that took turns after the "
-        "runs, with its 95% interval."
+        f"with their standard errors. Predictions average {MASKS} masks. {COST_NOTE}"
     )
-    text = "\n\n".join([introduction, notes, _table(experiment, results, ratios)])
+    text = "\n\n".join([introduction, notes, _table(experiment, results, timed)])
     document = {
         "preset": arguments.preset,
         "recipe": asdict(recipe),
@@ -163,7 +184,7 @@ def compare(
             method: [{k: v for k, v in run.items() if not k.startswith("_")} for run in own]
             for method, own in results.items()
         },
-        "step_ratios": {method: asdict(ratio) for method, ratio in ratios.items()},
+        "costs": cost_document(timed),
     }
     figure = experiment.draw(data, results)
     report.write(arguments.out, experiment.name, machine, text, document, figure)

@@ -49,7 +49,7 @@ def _columns(path: Path, header: str) -> list[int]:
 def _table(path: Path, lines: Iterator[str]) -> tuple[NDArray[np.float64], list[int]]:
     first, columns = next(lines, None), [0, 1, 2]
     if first is not None and re.search("[a-df-z]", first, re.IGNORECASE):
-        first, columns = next(lines, None), _columns(path, first)
+        columns, first = _columns(path, first), next(lines, None)
     if first is None:
         raise BenchError(f"{path} has no ratings. {SOURCE}")
     return np.loadtxt(chain([first], lines), delimiter=",", quotechar='"', ndmin=2), columns

@@ -42,11 +42,10 @@ def _gain(results: Results, name: str) -> list[float]:
     return np.subtract(_by_user(results[name]), _by_user(results[MULT_VAE])).tolist()
 
 
-def _table(results: Results, chosen: dict[str, float], ratios: dict[str, timing.Ratio]) -> str:
+def _table(results: Results, chosen: dict[str, float], timed: dict[str, comparison.Cost]) -> str:
     rows = []
     for name, own in results.items():
         rates = [run["rates"][np.argmax(run["validation"])] for run in own if run.get("rates")]
-        minutes = [run["minutes"] for run in own if "minutes" in run]
         compared = MULT_VAE in results and name != MULT_VAE
         rows.append(
             [
@@ -55,12 +54,16 @@ def _table(results: Results, chosen: dict[str, float], ratios: dict[str, timing.
                 report.cell(_gain(results, name), ".3f") if compared else "",
                 f"{chosen[name]:g}" if name != POPULARITY else "",
                 f"{statistics.fmean(rates):.3f}" if rates else "",
-                f"{statistics.fmean(minutes):.2f}" if minutes else "",
-                str(ratios.get(name, "")),
+                *comparison.cost_cells(timed.get(name)),
             ]
         )
-    headers = ["NDCG - Mult-VAE's, paired", "Setting", "Mean learned rate", "Minutes"]
-    return report.table(["Model", *ranking.METRICS.values(), *headers, "Step over MC's"], rows)
+    headers = [
+        "NDCG - Mult-VAE's, paired",
+        "Setting",
+        "Mean learned rate",
+        *comparison.COST_HEADERS,
+    ]
+    return report.table(["Model", *ranking.METRICS.values(), *headers], rows)
 
 
 def _draw(results: Results) -> Figure:
@@ -120,18 +123,17 @@ def run(arguments: Namespace) -> None:
     done = iter(complete([(n, chosen[n], fold) for n in names for fold in range(recipe.folds)]))
     results = {name: [next(done) for _ in folds] for name in names}
 
-    ratios = {}
+    timed = {}
     if f"SIVAE, {MC}" in names and not arguments.trial:
         trained = (name for name in names if name not in (POPULARITY, EASE))
         trainings = {n: sivae_runs.prepare(folds[0], recipe, n, chosen[n], device) for n in trained}
-        ratios = comparison.step_ratios(trainings, f"SIVAE, {MC}", arguments.preset)
+        timed = comparison.costs(trainings, f"SIVAE, {MC}", arguments.preset)
     introduction = (
         f"# Collaborative filtering\n\nOf {len(table):,} ratings, {matrix.nnz:,} by "
         f"{matrix.shape[0]:,} users count. The {arguments.preset} preset: means over "
         f"{len(_by_user(results[names[0]])):,} test users, with their standard errors. The "
         "setting, which is the fixed or starting rate or EASE's penalty, and the epoch are picked "
-        "by NDCG@100 on other users. The minutes are those of one training run, and are rough. The "
-        "last column is from steps that took turns after the runs, with its 95% interval."
+        f"by NDCG@100 on other users. {comparison.COST_NOTE}"
     ) + (f" This is a trial of {arguments.trial} steps." if arguments.trial else "")
     document = {
         "preset": arguments.preset,
@@ -141,7 +143,7 @@ def run(arguments: Namespace) -> None:
             name: {m: report.mean_and_error(_by_user(own, m)) for m in ranking.METRICS}
             for name, own in results.items()
         },
-        "step_ratios": {name: asdict(ratio) for name, ratio in ratios.items()},
+        "costs": comparison.cost_document(timed),
     }
-    text = f"{introduction}\n\n{_table(results, chosen, ratios)}"
+    text = f"{introduction}\n\n{_table(results, chosen, timed)}"
     report.write(arguments.out, "sivae", machine, text, document, _draw(results))

@@ -76,6 +76,5 @@ def run(
     return {
         "validation": history.validation,
         "test": score(full, fold.test),
-        "minutes": history.seconds / 60,
         "rates": [rate for epoch in history.rates for rate in epoch.values()],
     }

@@ -45,7 +45,7 @@ def _traces(panel: SubFigure, results: Results) -> None:
 
 def draw(results: Results) -> Figure:
     figure = Figure(figsize=(max(2 * len(results) + 1, 7), 13), layout="constrained")
-    maps, traces = figure.subfigures(2, height_ratios=[10, 3])
+    maps, traces = figure.subfigures(2, squeeze=False, height_ratios=[10, 3])[:, 0]
     _heat_maps(maps, results)
     _traces(traces, results)
     return figure
