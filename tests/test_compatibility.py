@@ -24,6 +24,7 @@ MODULES = [
     "lbd.integrations",
     "lbd.integrations.huggingface",
     "lbd.metrics",
+    "lbd.plot",
     "lbd.sklearn",
     "lbd_kernels.reference",
 ]

@@ -234,6 +234,62 @@ def fsdp_in_bfloat16(**options):
         lbd.revert(model)
 
 
+@check(
+    first={"order": "first"},
+    later={},
+    inner={"order": "inner"},
+    static={"static_graph": True},
+    unused={"find_unused_parameters": True},
+)
+def the_tuner(order="later", **options):
+    """It is built before the wrapper, on it, or on what it wraps."""
+    model, held_out = build(nn.BatchNorm1d(7)), list(batches(2, rows=5 + dist.get_rank()))
+
+    def make(own):
+        return lbd.RateTuner(
+            own, lambda x: ddp(x).square().sum(1), held_out, total_steps=4, every=1
+        )
+
+    tuner = make(model) if order == "first" else None
+    ddp = DistributedDataParallel(model, **options)
+    tuner = tuner or make(model if order == "inner" else ddp)
+    optimizer = torch.optim.AdamW(ddp.parameters(), lr=0.05, weight_decay=1)
+    for step, x in enumerate(batches(6)):
+        before = drop_rates(model)
+        optimizer.zero_grad()
+        ddp(x).square().mean().backward()
+        optimizer.step()
+        statistics = model[0][1].running_mean.clone()
+        tuner.step()
+        assert (drop_rates(model) == before) == (step >= 4)
+        assert torch.equal(model[0][1].running_mean, statistics) or order != "later"
+        assert ddp.require_backward_grad_sync
+        assert all(torch.equal(*gathered(parameter)) for parameter in model.parameters())
+
+
+@check()
+def the_tuner_refuses_fsdp():
+    model = fully_shard(build(), mesh=init_device_mesh("cpu", (2,)))
+    with pytest.raises(ValueError, match="Use DDP"):
+        lbd.RateTuner(model, model, list(batches(1)), total_steps=1)
+
+
+@check()
+def the_trainers_tune():
+    import conftest  # noqa: F401
+    import test_tuner_in_trainers as own
+
+    trainer = own.hugging_face(sys.argv[1], ddp_backend="gloo", save_strategy="no")
+    trainer.train()
+    module = own.Module()
+    own.fit(module, devices=2, strategy="ddp")
+    for model in (trainer.model, module):
+        rates = torch.tensor([*drop_rates(model).values()])
+        assert torch.equal(*gathered(rates))
+        assert len(rates.unique()) == 1
+        assert abs(rates[0] - 0.1) > 1e-3
+
+
 @check()
 def the_hugging_face_trainer():
     import conftest  # noqa: F401

@@ -1,4 +1,4 @@
-"""The paper's two figures, and L1's whole trade between accuracy and sparsity."""
+"""The paper's two figures, L1's whole trade between accuracy and sparsity, and log alpha."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from matplotlib.figure import Figure, SubFigure
 from numpy.typing import NDArray
 from scipy import integrate, special, stats
 
+import lbd
 from bench.papers import vd_linear
 from bench.papers.vd_tables import PAPER, Results
 from lbd_kernels import reference
@@ -50,25 +51,36 @@ def _kl(panel: SubFigure) -> None:
 
 def _curves(panel: SubFigure, results: Results) -> None:
     def point(runs: list[dict[str, Any]]) -> list[float]:
-        return [
-            100 * float(np.mean([r[score] for r in runs])) for score in ("sparsity", "accuracy")
-        ]
+        return [float(np.mean([r[score] for r in runs])) for score in ("sparsity", "accuracy")]
 
     every = panel.subplots(1, len(results), squeeze=False)[0]
     for axes, (case, methods) in zip(every, results.items(), strict=True):
         path = [
             point(list(runs)) for runs in zip(*(r["curve"] for r in methods["L1"]), strict=True)
         ]
-        axes.plot(*zip(*path, strict=True), ".-", color="C1", label="L1, every penalty")
+        lbd.plot.accuracy_vs_sparsity(*np.transpose(path), ax=axes)
+        axes.lines[-1].set(color="C1", label="L1, every penalty")
         for method, colour in {"VD-ARD": "C0", "L1": "C1", "RVM": "C2"}.items():
             if method in methods:
-                axes.plot(*point(methods[method]), "o", color=colour, markersize=8, label=method)
+                axes.plot(
+                    *100 * np.array(point(methods[method])),
+                    "o",
+                    color=colour,
+                    markersize=8,
+                    label=method,
+                )
             if paper := PAPER[case].get(method):
                 axes.plot(
                     100 * paper[1], 100 * paper[0], "x", color=colour, label=f"paper's {method}"
                 )
-        axes.set(title=case, xlabel="Sparsity, %", ylabel="Test accuracy, %", ylim=(82, 98))
+        axes.set(title=case, ylabel="Test accuracy, %", ylim=(82, 98))
     every[-1].legend(frameon=False, fontsize="small")
+
+
+def _histograms(panel: SubFigure, results: Results) -> None:
+    every = panel.subplots(1, len(results), squeeze=False)[0]
+    for axes, methods in zip(every, results.values(), strict=True):
+        lbd.plot.log_alpha(methods["VD-ARD"][0]["log_alpha"], bins=40, ax=axes)
 
 
 def _as_image(row: NDArray[Any]) -> NDArray[Any]:
@@ -93,12 +105,17 @@ def _heat_maps(panel: SubFigure, case: str, log_alpha: list[list[float]]) -> Non
 
 
 def draw(results: Results) -> Figure:
-    heights = [3.2, *[3.4] * bool(results), *(2.8 if "noise" in case else 1.6 for case in results)]
+    heights = [
+        3.2,
+        *[3.4, 2.2] * bool(results),
+        *(2.8 if "noise" in case else 1.6 for case in results),
+    ]
     figure = Figure(figsize=(12, sum(heights)), layout="constrained")
     panels = iter(figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0])
     _kl(next(panels))
     if results:
         _curves(next(panels), results)
+        _histograms(next(panels), results)
     for case, methods in results.items():
         _heat_maps(next(panels), case, methods["VD-ARD"][0]["log_alpha"])
     return figure

@@ -1,6 +1,5 @@
 """The tables of ``python -m bench vd-ard``."""
 
-import math
 import statistics
 from typing import Any
 
@@ -19,8 +18,7 @@ _PAPER_2017 = {"LeNet-300-100": ("1.92%", "68x"), "LeNet-5": ("0.75%", "280x")}
 
 
 def _percent(runs: list[dict[str, Any]], score: str) -> str:
-    mean, error = report.mean_and_error([100 * run[score] for run in runs])
-    return f"{mean:.1f}" + ("" if math.isnan(error) else f" ± {error:.1f}")
+    return report.cell([100 * run[score] for run in runs], ".1f")
 
 
 def _linear(results: Results) -> str:

@@ -1,6 +1,6 @@
 """Dropout that learns its own rates, on fused kernels."""
 
-from lbd import baselines, functional, integrations, metrics
+from lbd import baselines, functional, integrations, metrics, plot
 from lbd._arm import arm_loss
 from lbd._backend import backend, use_backend
 from lbd._conversion.convert import convert
@@ -18,6 +18,7 @@ from lbd._predict import mc_predict
 from lbd._pruning.inputs import skip_unused_inputs
 from lbd._pruning.prune import prune, sparsity
 from lbd._pruning.storage import load_pruned, save_pruned
+from lbd._tuning.tuner import RateTuner
 from lbd._variational import VariationalConv1d, VariationalConv2d, VariationalLinear
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "LearnableDropout1d",
     "LearnableDropout2d",
     "LearnableDropout3d",
+    "RateTuner",
     "VariationalConv1d",
     "VariationalConv2d",
     "VariationalLinear",
@@ -40,6 +42,7 @@ __all__ = [
     "mc_predict",
     "metrics",
     "param_groups",
+    "plot",
     "prune",
     "revert",
     "save_conversion",

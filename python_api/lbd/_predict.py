@@ -21,7 +21,7 @@ from lbd._variational import VariationalLayer
 _USUAL_OUTPUTS = ("logits", "out", "last_hidden_state")
 
 
-def _is_noisy(module: nn.Module) -> bool:
+def is_noisy(module: nn.Module) -> bool:
     return isinstance(module, VariationalLayer) or (isinstance(module, _DropoutNd) and module.p > 0)
 
 
@@ -156,7 +156,7 @@ def mc_predict(
         raise ValueError(f"samples must be an integer of 2 or more, but got {samples!r}. Try 30.")
     kwargs.update(model_kwargs or {})
     modules = list(model.modules())
-    noisy = [module for module in modules if _is_noisy(module)]
+    noisy = [module for module in modules if is_noisy(module)]
     flags = dict.fromkeys(modules, False) | dict.fromkeys(noisy, not share_masks)
     totals = Accumulator(samples if keep_samples else 0, class_dim)
 

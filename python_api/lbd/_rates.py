@@ -31,6 +31,7 @@ class Rates(nn.Module):
     _batch_dim: int | None = 0
     _origin: str | None = None  # How convert put it here: "module", "call" or "inserted".
     _activation: str | None = None
+    _tuned = False  # A RateTuner has taken the rate over.
 
     def __init__(
         self,
@@ -149,7 +150,7 @@ class Rates(nn.Module):
     def train(self, mode: bool = True) -> Any:
         was_training = self.training
         super().train(mode)
-        if was_training and not mode and not self._collapse_reported:
+        if was_training and not mode and not (self._collapse_reported or self._tuned):
             self._report_collapse()
         return self
 
@@ -162,9 +163,9 @@ class Rates(nn.Module):
             self._collapse_reported = True
             warnings.warn(
                 f"The drop rate of {self} has collapsed to {rate:.2g}, so the layer hardly "
-                "regularises. Training loss pulls rates towards zero: add lbd.kl_divergence to "
-                "the loss or give it more weight, lower the rates' learning rate, or fix the rate "
-                "with learn=False.",
+                "regularises. Training loss pulls rates towards zero: fit them with lbd.RateTuner, "
+                "add lbd.kl_divergence to the loss or give it more weight, lower the rates' "
+                "learning rate, or fix the rate with learn=False.",
                 stacklevel=1,
             )
 

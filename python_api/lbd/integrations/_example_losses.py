@@ -1,14 +1,15 @@
 """Sharing a Hugging Face model's loss out among its examples."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lbd.integrations._steps import sequence_losses
+from lbd.integrations._steps import sequence_losses, token_losses
 
 CURE = "Override the trainer's example_losses, or pass per_example=False, which is noisier."
 
@@ -22,10 +23,15 @@ def _predicts_next_token(model: nn.Module) -> bool:
     return any(re.search(pattern, cls.__name__) for cls in type(base).__mro__)
 
 
-def example_losses(
-    model: nn.Module, outputs: Any, inputs: Mapping[str, Any], label_smoothing: float
-) -> Tensor:
-    """Return each example's loss, up to a factor that they share, for the usual heads."""
+def _head_losses(
+    model: nn.Module,
+    outputs: Any,
+    inputs: Mapping[str, Any],
+    cross_entropy: Callable[..., Tensor],
+    *,
+    regression: bool,
+) -> list[Tensor]:
+    """Return the losses of a usual head, each with the batch first. Any other head has none."""
     found = outputs if isinstance(outputs, Mapping) else {}
     if "start_logits" in found and "start_positions" in inputs:
         losses = []
@@ -33,8 +39,9 @@ def example_losses(
             logits = found[f"{end}_logits"].float()
             length = logits.shape[1]  # Positions past the end do not count.
             positions = inputs[f"{end}_positions"].flatten().clamp(0, length)
-            losses.append(sequence_losses(logits[:, None], positions[:, None], ignore_index=length))
-        return losses[0] + losses[1]
+            options = {"ignore_index": length, "label_smoothing": 0.0}
+            losses.append(cross_entropy(logits[:, None], positions[:, None], **options))
+        return losses
 
     logits, labels = found.get("logits"), inputs.get("labels")
     if isinstance(logits, Tensor) and isinstance(labels, Tensor):
@@ -43,13 +50,34 @@ def example_losses(
             labels = labels.float().view_as(logits)
             problem = getattr(getattr(model, "config", None), "problem_type", None)
             if problem == "multi_label_classification":
-                return F.binary_cross_entropy_with_logits(logits, labels, reduction="none").sum(1)
-            return (logits - labels).square().sum(1)
+                return [F.binary_cross_entropy_with_logits(logits, labels, reduction="none")]
+            return [(logits - labels).square()] if regression else []
         if logits.dim() == 2 and len(logits) == labels.numel():
             logits, labels = logits[:, None], labels.view(-1, 1)
         if logits.dim() == 3 and logits.shape[:2] == labels.shape and labels.dtype == torch.int64:
             shift = labels.shape[1] > 1 and _predicts_next_token(model)
-            return sequence_losses(logits, labels, shift=shift, label_smoothing=label_smoothing)
-    raise ValueError(
-        f"lbd cannot tell each example's loss from this {type(model).__name__}'s outputs. {CURE}"
-    )
+            return [cross_entropy(logits, labels, shift=shift)]
+    return []
+
+
+def example_losses(
+    model: nn.Module, outputs: Any, inputs: Mapping[str, Any], label_smoothing: float
+) -> Tensor:
+    """Return each example's loss, up to a factor that they share."""
+    cross_entropy = partial(sequence_losses, label_smoothing=label_smoothing)
+    if not (parts := _head_losses(model, outputs, inputs, cross_entropy, regression=True)):
+        raise ValueError(
+            f"lbd cannot tell each example's loss from this {type(model).__name__}'s outputs. "
+            + CURE
+        )
+    return torch.column_stack(parts).sum(1)
+
+
+def prediction_nlls(model: nn.Module, outputs: Any, inputs: Mapping[str, Any]) -> Tensor:
+    """Return the negative log-likelihood of each label, shaped (batch, labels)."""
+    if not (parts := _head_losses(model, outputs, inputs, token_losses, regression=False)):
+        raise ValueError(
+            f"lbd cannot tell the labels' likelihood from this {type(model).__name__}'s outputs; "
+            "for regression it would need the noise's variance. Override held_out_nll."
+        )
+    return torch.column_stack(parts)

@@ -6,16 +6,67 @@ from torch import nn
 
 from lbd._optim import param_groups
 from lbd._sharding import is_fsdp
+from lbd._tuning.tuner import RateTuner
 from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import rate_logs
+
+_KEY = "lbd_rate_tuner"
 
 
 class LightningMixin:
     """Logs a ``LightningModule``'s drop rates, and clips their gradients apart from the weights'.
 
     Put it before ``LightningModule`` among the bases. Call :func:`lbd.arm_loss` in
-    ``training_step``, and :func:`lbd.param_groups` in ``configure_optimizers``.
+    ``training_step``, and :func:`lbd.param_groups` in ``configure_optimizers``. To fit the rates on
+    held-out data instead, override :meth:`configure_rate_tuner`, and train on an ordinary loss.
     """
+
+    _rate_tuner: RateTuner | None = None
+    _rate_tuner_state: dict[str, Any] | None = None  # From a checkpoint.
+    _rate_tuner_hook: Any = None
+
+    def configure_rate_tuner(self) -> RateTuner | None:
+        """Return a :class:`lbd.RateTuner`, to be stepped with the first optimiser, in the trainer's
+        precision, and kept in checkpoints. It is called as training starts.
+        """
+        return None
+
+    def on_train_start(self: Any) -> None:
+        self._end_tuning()
+        tuner = self._rate_tuner = self.configure_rate_tuner()
+        if tuner is not None:
+            if self._rate_tuner_state is not None and self.trainer.ckpt_path is not None:
+                tuner.load_state_dict(self._rate_tuner_state)
+
+            def step(*_: Any) -> None:
+                with self.trainer.precision_plugin.forward_context():
+                    tuner.step()
+
+            # Callbacks save checkpoints before on_train_batch_end, which would be a step late.
+            self._rate_tuner_hook = self.trainer.optimizers[0].register_step_post_hook(step)
+        super().on_train_start()  # type: ignore[misc]
+
+    def _end_tuning(self) -> None:
+        """Let go of the tuner, whose loader and function a copy or a pickle could not take."""
+        if self._rate_tuner is not None:
+            self._rate_tuner_state = self._rate_tuner.state_dict()
+            self._rate_tuner_hook.remove()
+            self._rate_tuner = self._rate_tuner_hook = None
+
+    def on_train_end(self: Any) -> None:
+        self._end_tuning()
+        super().on_train_end()  # type: ignore[misc]
+
+    def on_save_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
+        state = self._rate_tuner.state_dict() if self._rate_tuner else self._rate_tuner_state
+        if state is not None:
+            checkpoint[_KEY] = state
+        super().on_save_checkpoint(checkpoint)  # type: ignore[misc]
+
+    def on_load_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
+        self._end_tuning()
+        self._rate_tuner_state = checkpoint.get(_KEY)
+        super().on_load_checkpoint(checkpoint)  # type: ignore[misc]
 
     def on_fit_start(self: Any) -> None:
         if is_fsdp(self):

@@ -49,6 +49,26 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     return nn.utils.clip_grad_norm_(weights, max_norm) if weights else torch.zeros(())
 
 
+def token_losses(
+    logits: Tensor,
+    labels: Tensor,
+    shift: bool = False,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Return the cross-entropy at each position, shaped as ``labels``. Padding has 0."""
+    labels = labels.to(logits.device)
+    if shift:  # Shifting the logits instead would copy them.
+        labels = F.pad(labels[:, 1:], (0, 1), value=ignore_index)
+    return F.cross_entropy(
+        logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32)),
+        labels.flatten(),
+        reduction="none",
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+    ).view(labels.shape)
+
+
 def sequence_losses(
     logits: Tensor,
     labels: Tensor,
@@ -80,15 +100,6 @@ def sequence_losses(
             f"sequence_losses needs logits (batch, length, classes) and labels (batch, length), "
             f"but got {tuple(logits.shape)} and {tuple(labels.shape)}. Put the batch first."
         )
-    labels = labels.to(logits.device)
-    if shift:  # Shifting the logits instead would copy them.
-        labels = F.pad(labels[:, 1:], (0, 1), value=ignore_index)
-    tokens = F.cross_entropy(
-        logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32)),
-        labels.flatten(),
-        reduction="none",
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-    )
-    count = (labels != ignore_index).sum().clamp(min=1)
-    return tokens.view(labels.shape).sum(1) * (len(labels) / count)
+    tokens = token_losses(logits, labels, shift, ignore_index, label_smoothing)
+    count = (labels[:, int(shift) :] != ignore_index).sum().clamp(min=1).to(logits.device)
+    return tokens.sum(1) * (len(labels) / count)

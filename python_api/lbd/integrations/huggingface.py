@@ -1,7 +1,7 @@
 """The Hugging Face trainers, for converted models. They need transformers and accelerate."""
 
 import os
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import lbd
 from lbd._arm import UNBIASED, check_every
 from lbd._layers import BernoulliDropout
 from lbd._modules import check_number
-from lbd._variational import VariationalLayer
+from lbd._variational import VariationalLayer, variational_layers
 from lbd.integrations import _example_losses
 from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import learnable_layers, rate_logs
@@ -28,6 +28,8 @@ if not hasattr(transformers.Trainer, "_clip_grad_norm"):
         f"The Trainer of transformers {transformers.__version__} cannot clip the rates apart from "
         "the weights. Install the version that lbd-kernels[huggingface] asks for."
     )
+
+from lbd.integrations._trainer_tuning import Tuning
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
@@ -50,6 +52,9 @@ class Trainer(transformers.Trainer):
         per_example: Credit each mask with its own example's loss. Pass False if examples interact.
         kl_weight: The KL term's factor in the loss. The default is one over the number of training
             examples; for a mean over tokens, one over their number is the variational objective.
+        held_out: A dataset that is not trained on. A :class:`lbd.RateTuner` then fits the drop
+            rates on it, in place of the training loss, and is kept in checkpoints.
+        tuner_options: Keywords for that tuner.
     """
 
     def __init__(
@@ -60,6 +65,8 @@ class Trainer(transformers.Trainer):
         every: int = 1,
         per_example: bool = True,
         kl_weight: float | None = None,
+        held_out: Any = None,
+        tuner_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         if estimator not in (*UNBIASED, "one-pass"):
@@ -72,6 +79,13 @@ class Trainer(transformers.Trainer):
         for name, value in (("rate_lr", rate_lr), ("kl_weight", kl_weight or 0)):
             if not check_number(name, value) >= 0:
                 raise ValueError(f"{name} must not be negative, but got {value}. Leave it out.")
+        if held_out is None and tuner_options:
+            raise ValueError("tuner_options has no tuner to go to. Pass held_out too.")
+        if held_out is not None and (estimator, every) != ("arm", 1):
+            raise ValueError(
+                "With held_out, the training loss does not move the drop rates. Leave out "
+                "estimator and every; the tuner's own every goes in tuner_options."
+            )
         super().__init__(*args, **kwargs)
         self.rate_lr, self.estimator, self.every = rate_lr, estimator, every
         self.per_example, self.kl_weight = per_example, kl_weight
@@ -89,6 +103,9 @@ class Trainer(transformers.Trainer):
                 "lbd does not train under DeepSpeed or FSDP1, nor on several GPUs in one process. "
                 "Start one process for each GPU with torchrun, or show this one a single GPU."
             )
+        self._tuning = None if held_out is None else Tuning(self, held_out, tuner_options or {})
+        if self._tuning is not None:
+            self.callback_handler.callbacks.insert(0, self._tuning)  # Others then see its step.
 
     def _rates(self) -> list[nn.Parameter]:
         return [p for p in lbd.param_groups(self.model)[1]["params"] if p.requires_grad]
@@ -102,6 +119,13 @@ class Trainer(transformers.Trainer):
         """
         smoothing = self.args.label_smoothing_factor
         return _example_losses.example_losses(self.model, outputs, inputs, smoothing)
+
+    def held_out_nll(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        """Run the model, and return the tuner's ``nll``: that of each label, with the batch first.
+
+        It knows the heads that :meth:`example_losses` does, except regression.
+        """
+        return _example_losses.prediction_nlls(self.model, model(**inputs), inputs)
 
     def _arm_loss(self, model: nn.Module, inputs: dict[str, Any], **kwargs: Any) -> tuple[Any, Any]:
         compute, passes = super().compute_loss, list[tuple[Tensor, Any, Tensor]]()
@@ -146,8 +170,10 @@ class Trainer(transformers.Trainer):
         if not (model.training and torch.is_grad_enabled()):
             return super().compute_loss(model, inputs, return_outputs, **kwargs)
         layers = learnable_layers(self.model).values()
-        if self.estimator in UNBIASED and any(
-            m.p and m.get_parameter("keep_logit").requires_grad for m in layers
+        if (
+            self._tuning is None
+            and self.estimator in UNBIASED
+            and any(m.p and m.get_parameter("keep_logit").requires_grad for m in layers)
         ):
             loss, outputs = self._arm_loss(model, inputs, **kwargs)
         else:
@@ -157,6 +183,8 @@ class Trainer(transformers.Trainer):
         return (loss, outputs) if return_outputs else loss
 
     def _kl_weight(self) -> float:
+        if self._tuning is not None and not variational_layers(self.model):
+            return 0.0
         if self.kl_weight is not None or not self._rates():
             return self.kl_weight or 0.0
         if not isinstance(self.train_dataset, Sized):
@@ -180,6 +208,11 @@ class Trainer(transformers.Trainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         given = self.optimizer is not None
+        if self._tuning is not None:  # An earlier tuner froze them, but checkpoints list them.
+            for layer in learnable_layers(self.model).values():
+                layer.requires_grad_(
+                    layer._tuned or layer.get_parameter("keep_logit").requires_grad
+                )
         optimizer = super().create_optimizer(*args, **kwargs)
         if not given and (rates := self._rates()):
             own = set(rates)
@@ -204,6 +237,16 @@ class Trainer(transformers.Trainer):
         if not self.is_fsdp_enabled:
             folder = output_dir or self.args.output_dir or "."
             lbd.save_conversion(self.model, os.path.join(folder, _CONVERSION))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self._tuning is not None and self.args.should_save:
+            self._tuning.save(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if self._tuning is not None:
+            self._tuning.resume_from = checkpoint
 
     def _load_rates(self, folder: str | None) -> None:
         # An adapter's checkpoint does not hold them.

@@ -1,0 +1,1 @@
+"""One tuned run against a grid search over fixed rates."""

@@ -1,0 +1,1 @@
+"""Fitting drop rates on held-out data."""

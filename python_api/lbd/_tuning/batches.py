@@ -1,0 +1,128 @@
+"""Going round held-out batches a few examples at a time, in an order that can be resumed."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lbd._tuning.ranks import rank
+
+_WHOLE = "Pass examples=None, and nll gets each batch unchanged, once for each mask."
+_END = object()
+
+
+def _map(function: Callable[[Any], Any], batch: Any, size: int | None = None) -> Any:
+    """Apply ``function`` to each tensor, and each list of ``size`` numbers or strings."""
+    if isinstance(batch, Tensor):
+        return function(batch) if batch.dim() else batch
+    if isinstance(batch, Mapping):
+        items = {key: _map(function, value, size) for key, value in batch.items()}
+        try:
+            return type(batch)(items)  # type: ignore[call-arg]
+        except TypeError:
+            return items
+    if isinstance(batch, list | tuple):
+        if len(batch) == size and all(isinstance(item, str | int | float) for item in batch):
+            return function(batch)
+        values = [_map(function, item, size) for item in batch]
+        return getattr(type(batch), "_make", type(batch))(values)
+    if batch is None or isinstance(batch, str | int | float):
+        return batch
+    raise TypeError(
+        "RateTuner can repeat tensors, and tuples, lists and dicts of them, but a held-out batch "
+        f"has a {type(batch).__name__}. {_WHOLE}"
+    )
+
+
+def _size_of(batch: Any) -> int:
+    sizes: set[int] = set()
+    _map(lambda tensor: sizes.add(len(tensor)), batch)
+    if len(sizes) != 1 or 0 in sizes:
+        raise ValueError(
+            "The tensors of a held-out batch must all have its examples along dimension 0, but "
+            f"their sizes there are {sorted(sizes)}. {_WHOLE}"
+        )
+    return sizes.pop()
+
+
+def _repeated(batch: Any, start: int, stop: int, times: int) -> Any:
+    """Return these examples, and then the same again."""
+
+    def repeat(values: Any) -> Any:
+        part = values[start:stop]
+        return torch.cat([part] * times) if isinstance(part, Tensor) else part * times
+
+    return _map(repeat, batch, _size_of(batch))
+
+
+class Cycle:
+    """The loader draws from a generator of its own here, so a place says what comes next."""
+
+    def __init__(self, batches: Iterable[Any], seed: int, *, whole: bool) -> None:
+        if not isinstance(batches, Iterable) or isinstance(batches, Iterator | Mapping | str):
+            raise TypeError(
+                "held_out must be batches that can be read again and again, but got a "
+                f"{type(batches).__name__}. Pass a DataLoader, or a list of batches."
+            )
+        if isinstance(batches, Tensor | torch.utils.data.TensorDataset) or (
+            isinstance(batches, tuple)
+            and all(isinstance(item, Tensor) for item in batches)
+            and len({(item.shape[1:], item.dtype) for item in batches}) > 1
+        ):
+            raise TypeError(
+                "held_out must be batches, but got the examples themselves. Pass a DataLoader, or "
+                "a list such as [(inputs, targets)]."
+            )
+        self._batches = batches
+        self.seek(seed, 0, 0, 0)
+        if not whole:
+            _size_of(self.batch)  # Refuse it now, and not in training.
+
+    @property
+    def place(self) -> list[int]:
+        return [self._seed, self._lap, self._index, self._offset]
+
+    def seek(self, seed: int, lap: int, index: int, offset: int) -> None:
+        self._seed, self._lap, self._index = seed, lap, -1
+        self._iterator: Iterator[Any] | None = None
+        self._rng = torch.Generator().manual_seed(hash((seed, lap, rank())) % 2**63).get_state()
+        self._advance()
+        while self._lap == lap and self._index < index:
+            self._advance()
+        self._offset = offset if self._lap == lap else 0
+
+    def _advance(self) -> None:
+        outer = torch.get_rng_state()
+        try:
+            torch.set_rng_state(self._rng)
+            if self._iterator is None:
+                self._iterator = iter(self._batches)
+            batch = next(self._iterator, _END)
+        finally:
+            self._rng = torch.get_rng_state()
+            torch.set_rng_state(outer)
+        if batch is not _END:
+            self.batch, self._index, self._offset = batch, self._index + 1, 0
+        elif self._index < 0:
+            raise ValueError(
+                "held_out has no batches. Pass a loader with some examples that are not trained "
+                "on; with drop_last=True it needs a whole batch of them."
+            )
+        else:
+            self.seek(self._seed, self._lap + 1, 0, 0)
+
+    def whole(self) -> Any:
+        if self._offset:
+            self._advance()
+        self._offset = 1
+        return self.batch
+
+    def take(self, examples: int, times: int) -> Iterator[tuple[Any, int]]:
+        """Yield the next examples, at most a batch at a time: repeated, and with their number."""
+        while examples:
+            if self._offset >= _size_of(self.batch):
+                self._advance()
+            start, count = self._offset, min(examples, _size_of(self.batch) - self._offset)
+            self._offset, examples = start + count, examples - count
+            yield _repeated(self.batch, start, start + count, times), count

@@ -1,0 +1,56 @@
+"""Keeping the training loss off the logits."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from lbd._tuning.ranks import is_distributed
+
+
+class Shield:
+    """Turns off the logits' ``requires_grad``, unless DDP may be waiting for their gradients.
+
+    Any gradient that they still get is made zero, and whatever an optimiser then does to them,
+    such as weight decay, is undone.
+    """
+
+    _open = 0  # For all shields: a model may have an earlier tuner that is still alive.
+
+    def __init__(self, logits: Sequence[nn.Parameter]) -> None:
+        self._logits = logits
+        self._before: dict[int, Tensor] = {}
+        for i, logit in enumerate(logits):
+            expected = logit.requires_grad and is_distributed()
+            hook = logit.requires_grad_(True).register_hook(partial(_zero, weakref.ref(self), i))
+            weakref.finalize(self, hook.remove)
+            logit.requires_grad_(expected).grad = None
+
+    def undo(self) -> None:
+        while self._before:
+            i, value = self._before.popitem()
+            self._logits[i].detach().copy_(value)
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        flags = [logit.requires_grad for logit in self._logits]
+        Shield._open += 1
+        try:
+            for logit in self._logits:
+                logit.requires_grad_(True)
+            yield
+        finally:
+            Shield._open -= 1
+            for logit, flag in zip(self._logits, flags, strict=True):
+                logit.requires_grad_(flag)
+
+
+def _zero(reference: "weakref.ref[Shield]", i: int, gradient: Tensor | None) -> Tensor | None:
+    shield = reference()
+    if shield is None or Shield._open or gradient is None:
+        return gradient
+    shield._before[i] = shield._logits[i].detach().clone()
+    return torch.zeros_like(gradient)
