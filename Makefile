@@ -7,7 +7,7 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*/*)
 
-.PHONY: demo test lint bench gpu gpu-audit audit-triton-3.6 clean
+.PHONY: demo test lint api bench gpu gpu-audit audit-triton-3.6 clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m lbd demo
@@ -19,6 +19,9 @@ lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api: $(VENV)/.extra-dev
+	$(BIN)/python docs/build_api.py
 
 bench: $(VENV)/.extra-bench
 	$(BIN)/python -m bench $(ARGS)

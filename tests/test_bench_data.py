@@ -98,7 +98,7 @@ HEADERS = [
 
 
 @pytest.mark.parametrize("header", HEADERS, ids=["bare", "GroupLens", "typed"])
-@pytest.mark.parametrize("separator", ["\t", "::", ","])
+@pytest.mark.parametrize("separator", ["\t", "::", ",", ";"])
 @pytest.mark.parametrize(("end", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig")])
 def test_ratings_are_the_same_in_every_form(tmp_path, header, separator, end, encoding):
     lines = [separator.join(map(str, row)) for row in [header] * bool(header) + ROWS]
@@ -121,6 +121,7 @@ def test_a_header_gives_the_order_of_the_columns(tmp_path):
         ("1,2\n", "lacks a user"),
         ("1,2,nan\n", "neither a rating nor a header"),
         ("1,2,3\n1,2,nan\n", "lacks a user"),
+        ("1,2,3\n#REF!,2,3\n", "could not convert string '#REF!'"),
         ("3,1,242\n", "rating of 242"),
         ("movieId,title,genres\n1,Toy Story,Comedy\n", "neither a rating nor a header"),
         ("PK\x03\x04\xff", "is not ratings"),

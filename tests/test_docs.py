@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from test_compatibility import PROMISED
 from test_distributed import torchrun
 
 ROOT = Path(__file__).parent.parent
@@ -37,3 +38,19 @@ def test_the_links(name):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_api_reference_is_up_to_date_and_whole():
+    built = runpy.run_path(str(ROOT / "docs/build_api.py"))["build"]()
+    assert built == PAGES["api.md"].read_text(encoding="utf-8"), "Run make api."
+    for name, parameters in PROMISED.items():
+        if parameters is not None and not parameters.startswith("self"):
+            assert re.search(rf"`{re.escape(name)}\(.*`\n\n[^#]", built), f"{name} has no docstring"
+
+
+@pytest.mark.parametrize("name", ["lbd-paper.md", "tuning.md"])
+def test_tables_of_results_are_the_published_ones(name):
+    results = "".join(path.read_text("utf-8") for path in ROOT.glob("bench/results/*.md"))
+    tables = re.findall(r"^\|.*\n\|---.*\n(?:\|.*\n)+", PAGES[name].read_text("utf-8"), re.M)
+    assert tables
+    assert [table for table in tables if table not in results] == []

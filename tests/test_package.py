@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 from lbd._demo import load_digits
+from test_docs import code_in
 
 ROOT = Path(__file__).parent.parent
 
@@ -35,7 +36,7 @@ def install(folder, **env):
     return folder / "site"
 
 
-def test_the_demo_runs_on_the_kernels_from_a_wheel(tmp_path):
+def test_the_demo_and_the_readme_run_on_the_kernels_from_a_wheel(tmp_path):
     site = install(tmp_path)
     assert {path.name for path in site.iterdir() if "." not in path.name} == {"lbd", "lbd_kernels"}
     assert str(site) in python("-c", "import lbd_kernels._C as c; print(c)", cwd=site).stdout
@@ -44,6 +45,7 @@ def test_the_demo_runs_on_the_kernels_from_a_wheel(tmp_path):
     assert shipped.is_relative_to(site)
     for part in ("common", "cuda"):  # The CUDA kernels are built from these, on first use.
         assert set(os.listdir(shipped / part)) == set(os.listdir(ROOT / "csrc" / part))
+    python("-W", "error::UserWarning", "-c", code_in(ROOT / "README.md"), cwd=site)
     result = python("-m", "lbd", "demo", "--device", "cpu", cwd=site)
     assert "Backend: cpu" in result.stdout
     assert "Training by ARM" in result.stderr

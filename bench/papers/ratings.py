@@ -19,6 +19,7 @@ SOURCE = (
 )
 _NAMES = ("u.data", "ratings.dat", "ratings.csv", "*.inter")
 _HEADINGS = ("user", "item|movie", "rating")
+_COMMAS = str.maketrans("\t;", ",,")
 _LIKED, _FEWEST = 4, 5  # A rating of 4 counts, and so does a user with five of those.
 Matrix = Any  # A sparse row of items for each user.
 
@@ -52,15 +53,16 @@ def _table(path: Path, lines: Iterator[str]) -> tuple[NDArray[np.float64], list[
         columns, first = _columns(path, first), next(lines, None)
     if first is None:
         raise BenchError(f"{path} has no ratings. {SOURCE}")
-    return np.loadtxt(chain([first], lines), delimiter=",", quotechar='"', ndmin=2), columns
+    rows = chain([first], lines)
+    return np.loadtxt(rows, delimiter=",", comments=None, quotechar='"', ndmin=2), columns
 
 
 def read(path: Path) -> NDArray[np.float64]:
-    """Return a row of user, item and rating for each line. Tabs, commas or ``::`` divide it."""
+    """Return a row of user, item and rating for each line. Any usual sign may divide it."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            lines = (line.strip().replace("::", ",").replace("\t", ",") for line in file)
-            table, columns = _table(path, (line for line in lines if line.strip(",")))
+            lines = (line.replace("::", ",").translate(_COMMAS).rstrip(", \n") for line in file)
+            table, columns = _table(path, filter(None, lines))
     except (OSError, ValueError) as error:
         cause = str(error).partition("; use")[0]  # NumPy goes on to advise its caller.
         raise BenchError(f"{path} is cut short or is not ratings: {cause}. {SOURCE}") from error
