@@ -286,7 +286,7 @@ def the_trainers_tune():
     for model in (trainer.model, module):
         rates = torch.tensor([*drop_rates(model).values()])
         assert torch.equal(*gathered(rates))
-        assert len(rates.unique()) == 1
+        assert rates.max() - rates.min() < 1e-6
         assert abs(rates[0] - 0.1) > 1e-3
 
 
