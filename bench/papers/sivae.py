@@ -18,7 +18,7 @@ from bench.speed import timing
 PRESETS = {
     "paper": Recipe(Schedule(100, 1000, 1e-3, 1e-3), 1, held_out=10_000, ramp=50_000, rates=(0.5,)),
     "reduced": Recipe(
-        Schedule(50, 100, 1e-3, 0.01), folds=5, held_out=100, ramp=100, rates=(0.3, 0.5, 0.7)
+        Schedule(40, 100, 1e-3, 0.01), folds=5, held_out=100, ramp=100, rates=(0.3, 0.5, 0.7)
     ),
     "smoke": Recipe(
         Schedule(2, 20, 1e-3, 0.01, most_steps=4),
