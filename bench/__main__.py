@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         help="smoke only shows that it runs; reduced is quicker than the full run, the default",
     )
     add("--only", nargs="+", metavar="TEXT", help="only cases whose names contain one of these")
-    add("--device", help="by default the GPU if there is one, otherwise the CPU")
+    add("--device", help="timings, cifar10, camvid, sivae: by default the GPU if there is one")
     add("--threads", type=_count, nargs="+", default=[1, 2], help="timings: CPU thread counts")
     add("--jobs", type=_count, default=1, help="experiments: how many runs to train at once")
     add("--trial", type=_count, metavar="STEPS", help="cifar10, camvid, sivae: stop this soon")
