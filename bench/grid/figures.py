@@ -34,7 +34,7 @@ def gaps(results: tables.Results) -> Figure:
     axes.set_xticks(ticks, [f"{t:g}" for t in ticks])
     axes.set_yticks(range(len(results)), [*map(tables.title, results)])
     axes.set(ylim=(len(results) - 0.5, -0.5))
-    axes.set_xlabel("Test NLL over the best of five fixed rates (lower is better; linear to 0.2)")
+    axes.set_xlabel("Test NLL minus the best of five fixed rates' (lower is better; linear to 0.2)")
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
 
@@ -51,7 +51,7 @@ def details(results: tables.Results, labels: dict[str, Tensor]) -> Figure:
         axes = lbd.plot.rates(history, ax=figure.add_subplot(*shape, i + 1, title=name))
         axes.axhline(own[GRID][0]["rate"], color="black", linestyle=":", label="The grid's pick")
         axes.set_xlabel("Epoch")
-        axes.legend(frameon=False, fontsize="small")
+        axes.legend(fontsize="small").set_visible(i == 0)
     for i, name in enumerate(classifiers):
         axes = figure.add_subplot(*shape, 4 * rows + i + 1, title=name)
         for label in (next(iter(TUNED)), GRID, NONE):

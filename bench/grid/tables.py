@@ -50,7 +50,7 @@ def render(results: Results, seconds: dict[str, dict[str, float]]) -> str:
 
     counts = sorted({len(runs[GRID]) for runs in results.values()})
     sections = {
-        "Test NLL over the grid's, paired": table(
+        "Test NLL minus the grid's, paired": table(
             lambda name, label: report.cell(gaps(results[name], label), ".3f"), _SHOWN[1:]
         ),
         "Test NLL": scores(nll=".3f"),

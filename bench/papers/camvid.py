@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import lbd
@@ -104,14 +103,9 @@ def score(data: Data, recipe: Recipe, training: Training) -> dict[str, Any]:
         **comparison.pavpu(classes, labels, entropy, threshold, patch_size=4, ignore_index=VOID),
         "entropy_right": entropy[right].mean().item(),
         "entropy_wrong": entropy[~right & (labels != VOID)].mean().item(),
-        "_shown": shown,
         "_classes": classes[shown].tolist(),
         "_entropy": np.round(entropy[shown].double().numpy(), 2).tolist(),
     }
-
-
-def draw(data: Data, results: comparison.Results) -> Figure:
-    return camvid_figure.draw(data["test"], results)
 
 
 _COLUMNS = {
@@ -133,6 +127,8 @@ def run(arguments: Namespace) -> None:
         f"{len(data['test'][1]):,} test images, at {recipe.size[0]} x {recipe.size[1]}. MC's fixed "
         "rate is 0.2, where the others start."
     )
-    experiment = comparison.Experiment("camvid", prepare, score, _COLUMNS, draw)
+    experiment = comparison.Experiment("camvid", prepare, score, _COLUMNS, camvid_figure.draw)
     arrays = [array for part in data.values() for array in part]
     comparison.compare(experiment, arguments, recipe, data, arrays, introduction)
+    tested = len(data["test"][1][: arguments.trial or recipe.schedule.most_steps])
+    camvid_figure.draw_truth(data["test"], tested).savefig(arguments.out / "camvid-truth.png")

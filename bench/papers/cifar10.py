@@ -108,7 +108,7 @@ def score(data: Split, recipe: Recipe, training: Training) -> dict[str, Any]:
     }
 
 
-def draw(data: Split, results: comparison.Results) -> Figure:
+def draw(results: comparison.Results) -> Figure:
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     pavpu, reliability, rates = figure.subplots(1, 3)
     comparison.draw_pavpu(pavpu, results)

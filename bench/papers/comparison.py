@@ -36,7 +36,7 @@ class Experiment(NamedTuple):
     prepare: Callable[[Any, Any, Method, torch.device], Training]  # From the data and the recipe.
     score: Callable[[Any, Any, Training], dict[str, Any]]  # Keys that start with _ are only drawn.
     columns: Mapping[str, tuple[str, str]]  # A score's heading and format.
-    draw: Callable[[Any, Results], Figure]
+    draw: Callable[[Results], Figure]
 
 
 def pavpu(
@@ -186,5 +186,5 @@ def compare(
         },
         "costs": cost_document(timed),
     }
-    figure = experiment.draw(data, results)
+    figure = experiment.draw(results)
     report.write(arguments.out, experiment.name, machine, text, document, figure)
