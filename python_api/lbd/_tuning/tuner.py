@@ -73,7 +73,7 @@ class RateTuner:
         total_steps: How many times :meth:`step` will be called. After that the rates stay.
         per_layer: Give each layer its own rate, drawn towards the shared one. By default all share
             one, which starts from their mean logit.
-        masks: The masks averaged for each example. More of them favour higher rates.
+        masks: The masks averaged for each example. More can lead to higher rates.
         examples: The held-out examples in an update. With None, it takes one batch, and ``nll``
             gets that unchanged, once for each mask.
         every: Update on one step in this many. By default 4, or more in a long run, which so has
