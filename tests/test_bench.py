@@ -10,6 +10,7 @@ from bench.papers import uci, uci_data
 from bench.papers.uci_model import Recipe, score, train_and_score
 from bench.report import BenchError
 from bench.speed.eager import EagerDropout
+from bench.speed.timing import Time
 from lbd_kernels import reference
 
 
@@ -42,6 +43,10 @@ def test_the_timing_benchmarks_write_a_table_json_and_a_plot(tmp_path):
         assert all(0 < t["p20"] <= t["median"] <= t["p80"] for t in times.values())
         assert "lbd frozen" in (tmp_path / f"{name}.md").read_text(encoding="utf-8")
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_very_short_time_is_not_rounded_to_zero():
+    assert [Time.of(np.array([t])).median for t in (0.04, 12.34)] == [0.04, 12.3]
 
 
 @pytest.mark.parametrize("channels", [False, True])

@@ -41,7 +41,8 @@ class Time:
 
     @classmethod
     def of(cls, samples: np.ndarray) -> "Time":
-        return cls(*np.quantile(samples, [0.5, 0.2, 0.8]).round(1).tolist())
+        times = np.quantile(samples, [0.5, 0.2, 0.8]).tolist()
+        return cls(*(round(time, 1) or time for time in times))  # Never 0: ratios divide by it.
 
     def __str__(self) -> str:
         return f"{self.median:,.0f} ({self.p20:,.0f}-{self.p80:,.0f})"
