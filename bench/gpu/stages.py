@@ -40,12 +40,15 @@ class Outcome:
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
     """End the process, and the workers that it started."""
+    workers = []
     with contextlib.suppress(psutil.NoSuchProcess):
         own = psutil.Process(process.pid)
-        for member in (own, *own.children(recursive=True)):
+        workers = own.children(recursive=True)
+        for member in (own, *workers):
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
     process.wait()
+    psutil.wait_procs(workers, timeout=3)  # Until they have gone, they may hold the GPU.
 
 
 def _read_tests(path: Path, outcome: Outcome) -> None:
