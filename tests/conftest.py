@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from lbd_kernels import _dispatch, _shortcut
-from lbd_kernels._backends.cuda import CudaBackend
+from lbd_kernels._backends import choice as _dispatch
+from lbd_kernels._backends.cuda.backend import CudaBackend
+from lbd_kernels._dropout import shortcut as _shortcut
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
@@ -82,7 +83,10 @@ def cuda_on_host(tmp_path_factory):
     """The library of csrc/cuda, built for the host: see cuda_on_host/. If AddressSanitizer has been
     preloaded, it is built for that.
     """
-    path, shim = tmp_path_factory.mktemp("cuda") / "kernels.so", ROOT / "tests/cuda_on_host"
+    path, shim = (
+        tmp_path_factory.mktemp("cuda") / "kernels.so",
+        ROOT / "tests/backends/cuda_on_host",
+    )
     flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
     flags += ["-O1", "-fsanitize=alignment", "-fno-sanitize-recover"]  # As a GPU would, stop.
     if "asan" in os.environ.get("LD_PRELOAD", ""):

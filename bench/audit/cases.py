@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lbd_kernels._backends import Backend
+from lbd_kernels._dropout.options import Evidence, Fused
 from lbd_kernels._layout import make_plan
-from lbd_kernels._options import Evidence, Fused
 from lbd_kernels.reference.variational import KL_CONSTANTS
 
 # Modelled, not timed. An H100's peak is 132 x 128 lanes at 1.98 GHz, over 3.35 TB/s of memory.

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from bench import report
 from bench.audit.cases import CASES, Case
 from bench.audit.paths import typical_thread
-from lbd_kernels._backends import cuda_build
+from lbd_kernels._backends.cuda import build as cuda_build
 from lbd_kernels._backends.tiling import GROUP
 
 if TYPE_CHECKING:

@@ -16,10 +16,10 @@ from triton.backends.compiler import GPUTarget
 
 from bench.audit.listings import Kernel, from_amdgcn, from_cuobjdump
 from bench.report import BenchError
-from lbd_kernels._backends import cuda_build
-from lbd_kernels._backends.cuda import CudaBackend
+from lbd_kernels._backends.cuda import build as cuda_build
+from lbd_kernels._backends.cuda.backend import CudaBackend
 from lbd_kernels._backends.tiling import GROUP, THREADS, cdiv
-from lbd_kernels._backends.triton import TritonBackend
+from lbd_kernels._backends.triton.backend import TritonBackend
 
 TRITON_TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -19,14 +19,16 @@ from bench import report
 from bench.gpu import stages, tables, timings
 from bench.gpu.stages import Outcome, Stage
 from bench.speed import timing
-from lbd_kernels._backends import cuda_build
+from lbd_kernels._backends.cuda import build as cuda_build
 
 # Seconds from the start by which the checks, and each group of timings, are stopped.
 DEADLINES = (330, 470, 570)
 _CORES = os.cpu_count() or 1
 _PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
-_PARITY = [f"tests/test_{n}.py" for n in ("parity", "estimator_kernels", "variational_kernels")]
-_CHECKS = {  # The names of tests in tests/test_gpu.py hold these words.
+_PARITY = [
+    f"tests/kernels/test_{n}.py" for n in ("parity", "estimator_kernels", "variational_kernels")
+]
+_CHECKS = {  # The names of tests in tests/backends/test_gpu.py hold these words.
     "exact enumeration": "enumeration",
     "more than 2^31 elements": "2_to_the_31",
     "CUDA graphs": "graph and not compiled",
@@ -48,13 +50,21 @@ def checks(on_gpu: bool) -> list[Stage]:
     """Without a GPU they run on the interpreter, the emulated grid and the C++ kernels."""
     quiet = (("OMP_NUM_THREADS", "1"), *[("CUDA_VISIBLE_DEVICES", "")] * (not on_gpu))
     workers = min(_CORES // 2, 8) if importlib.util.find_spec("xdist") else 0
-    parity = *_PYTEST, *_PARITY, "tests/test_fused.py", "--backend"
-    triton = *parity, "triton", "tests/test_triton_kernels.py", *[f"-n{workers}"] * (workers > 1)
+    parity = *_PYTEST, *_PARITY, "tests/kernels/test_fused.py", "--backend"
+    triton = (
+        *parity,
+        "triton",
+        "tests/backends/test_triton_kernels.py",
+        *[f"-n{workers}"] * (workers > 1),
+    )
     found = [
         Stage("parity, Triton", triton, True, quiet),
         Stage("parity, CUDA", (*parity, "cuda" if on_gpu else "cuda-emulated"), True, quiet),
     ]
-    own, wanted = (*_PYTEST, "tests/test_gpu.py", "-k"), "not rehearsal" if on_gpu else "rehearsal"
+    own, wanted = (
+        (*_PYTEST, "tests/backends/test_gpu.py", "-k"),
+        "not rehearsal" if on_gpu else "rehearsal",
+    )
     found += [
         Stage(name, (*own, f"({words}) and {wanted}"), True, quiet)
         for name, words in _CHECKS.items()

@@ -19,8 +19,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from lbd_kernels._dropout.options import Evidence, Fused
 from lbd_kernels._layout import Layout
-from lbd_kernels._options import Evidence, Fused
 
 
 class Backend(Protocol):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import lbd_kernels._C as native
+from lbd_kernels._dropout.options import ACTIVATIONS, ESTIMATORS, Evidence, Fused
 from lbd_kernels._layout import Layout
-from lbd_kernels._options import ACTIVATIONS, ESTIMATORS, Evidence, Fused
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _ONE_PASS = ESTIMATORS["one-pass"]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lbd_kernels import reference
+from lbd_kernels._dropout.options import Fused
 from lbd_kernels._layout import Layout
-from lbd_kernels._options import Fused
 
 # A thread takes 8 elements: one Philox call, and one 128-bit access in a 16-bit dtype. These sizes
 # come from that count, not from timings.

@@ -1,25 +1,25 @@
 """Dropout that learns its own rates, on fused kernels."""
 
 from lbd import baselines, functional, integrations, metrics, plot
-from lbd._arm import arm_loss
 from lbd._backend import backend, use_backend
 from lbd._conversion.convert import convert
 from lbd._conversion.revert import revert
 from lbd._conversion.storage import load_conversion, save_conversion
-from lbd._kl import kl_divergence
-from lbd._layers import (
+from lbd._layers.bernoulli import (
     LearnableDropout,
     LearnableDropout1d,
     LearnableDropout2d,
     LearnableDropout3d,
 )
-from lbd._optim import param_groups
-from lbd._predict import mc_predict
+from lbd._layers.variational import VariationalConv1d, VariationalConv2d, VariationalLinear
+from lbd._objective.arm import arm_loss
+from lbd._objective.kl import kl_divergence
+from lbd._objective.optim import param_groups
+from lbd._prediction.predict import mc_predict
 from lbd._pruning.inputs import skip_unused_inputs
 from lbd._pruning.prune import prune, sparsity
 from lbd._pruning.storage import load_pruned, save_pruned
 from lbd._tuning.tuner import RateTuner
-from lbd._variational import VariationalConv1d, VariationalConv2d, VariationalLinear
 
 __all__ = [
     "LearnableDropout",

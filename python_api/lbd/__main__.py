@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from lbd import _check, _demo
+from lbd._cli import check as _check
+from lbd._cli import demo as _demo
 
 
 def _device(text: str) -> torch.device:

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from lbd_kernels import _dispatch
+from lbd_kernels._backends import choice as _dispatch
 
 
 def backend(device: torch.device | str = "cpu") -> str:

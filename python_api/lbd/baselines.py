@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lbd._layers import BernoulliDropout, LearnableDropout
-from lbd._modules import check_number
-from lbd._neighbours import without_noise
-from lbd_kernels._options import Fused
+from lbd._common.modules import check_number
+from lbd._layers.bernoulli import BernoulliDropout, LearnableDropout
+from lbd._layers.fusion import without_noise
+from lbd_kernels._dropout.options import Fused
 
 __all__ = ["ConcreteDropout", "GaussianDropout"]
 

@@ -9,11 +9,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lbd import _neighbours, _passes
-from lbd._losses import check_type, misfit
-from lbd._uncompiled import uncompiled
-from lbd_kernels import _autograd, _call, _tokens
-from lbd_kernels._options import Fused
+from lbd._common.losses import check_type, misfit
+from lbd._common.uncompiled import uncompiled
+from lbd._layers import fusion as _neighbours
+from lbd._layers import passes as _passes
+from lbd_kernels._dropout import autograd as _autograd
+from lbd_kernels._dropout import call as _call
+from lbd_kernels._dropout import tokens as _tokens
+from lbd_kernels._dropout.options import Fused
 
 __all__ = ["dropout", "dropout_pair", "pair_loss"]
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lbd._sharding import whole
-from lbd._variational import check_threshold, variational_layers
+from lbd._common.sharding import whole
+from lbd._layers.variational import check_threshold, variational_layers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from lbd._common.modules import check_number
 from lbd._conversion import swap
 from lbd._conversion.features import Input, default_width, per_feature_options
 from lbd._conversion.install import check_model, install_dropout, install_variational
@@ -18,8 +19,7 @@ from lbd._conversion.sites import (
     variational_sites,
 )
 from lbd._conversion.tree import Selector, Tree, selectors
-from lbd._modules import check_number
-from lbd._variational import VariationalLinear
+from lbd._layers.variational import VariationalLinear
 
 _LAYER_OPTIONS: dict[str, dict[str, Any]] = {
     "learnable": {"prior": None},

@@ -9,7 +9,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from lbd._conversion import swap
 from lbd._conversion.sites import Site
-from lbd._variational import VariationalLayer
+from lbd._layers.variational import VariationalLayer
 
 
 class Input(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lbd._common.sharding import is_fsdp
 from lbd._conversion import swap
 from lbd._conversion.sites import Site
 from lbd._conversion.tree import Tree
-from lbd._layers import BernoulliDropout
-from lbd._sharding import is_fsdp
+from lbd._layers.bernoulli import BernoulliDropout
 
 
 def check_model(caller: str, model: nn.Module) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lbd._common.modes import eagerly, modes, no_fast_path
+from lbd._common.replay import refuse_lazy, traceless
 from lbd._conversion import swap
 from lbd._conversion.features import Input, input_feature_dim, output_feature_dim
 from lbd._conversion.sites import Site
 from lbd._conversion.tree import Tree
-from lbd._modes import eagerly, modes, no_fast_path
-from lbd._replay import refuse_lazy, traceless
 
 
 def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:

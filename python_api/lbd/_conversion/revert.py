@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from lbd._common.modules import name_in
 from lbd._conversion import swap
 from lbd._conversion.install import check_model
 from lbd._conversion.report import ConversionReport
 from lbd._conversion.tree import Tree
-from lbd._layers import BernoulliDropout
-from lbd._modules import name_in
-from lbd._variational import TransposedVariationalLinear, VariationalLayer
+from lbd._layers.bernoulli import BernoulliDropout
+from lbd._layers.variational import TransposedVariationalLinear, VariationalLayer
 
 
 def _check_revertible(model: nn.Module, layer: nn.Module) -> None:

@@ -10,12 +10,12 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils import parametrize
 
+from lbd._common.modules import check_number
 from lbd._conversion import bytecode, calls, usage
 from lbd._conversion.swap import DROPOUTS, INSERTED, variational_class
 from lbd._conversion.tree import Tree, join, selectors
-from lbd._layers import BernoulliDropout
-from lbd._modules import check_number
-from lbd._variational import VariationalLayer
+from lbd._layers.bernoulli import BernoulliDropout
+from lbd._layers.variational import VariationalLayer
 
 _RUNS_CHILDREN = "its module runs all of its children, and would run a new one too"
 

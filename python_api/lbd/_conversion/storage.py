@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from lbd._common.files import check_arguments, write_whole
+from lbd._common.sharding import is_sharded
 from lbd._conversion import calls, swap
 from lbd._conversion.install import check_model, install_dropout, install_variational
 from lbd._conversion.sites import Site
 from lbd._conversion.tree import Tree
-from lbd._files import check_arguments, write_whole
-from lbd._layers import BernoulliDropout, LearnableDropout
-from lbd._sharding import is_sharded
-from lbd._variational import VariationalLayer
+from lbd._layers.bernoulli import BernoulliDropout, LearnableDropout
+from lbd._layers.variational import VariationalLayer
 
 _FORMAT = 1
 _DROPOUTS = {stock.__name__: stock for stock in swap.DROPOUTS}

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lbd._common.modules import name_in
 from lbd._conversion import calls
-from lbd._layers import (
+from lbd._layers.bernoulli import (
     BernoulliDropout,
     LearnableDropout,
     LearnableDropout1d,
     LearnableDropout2d,
     LearnableDropout3d,
 )
-from lbd._modules import name_in
-from lbd._variational import (
+from lbd._layers.variational import (
     TransposedVariationalLinear,
     VariationalConv1d,
     VariationalConv2d,

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lbd._layers.variational import VariationalLayer, check_threshold, variational_layers
 from lbd._pruning import surgery
 from lbd._pruning.links import Link, find_links
 from lbd._pruning.operations import LAYERS
 from lbd._pruning.report import LayerReport, PruneReport
 from lbd._pruning.stock import stock_copy
 from lbd._pruning.tracing import Untraceable, traces
-from lbd._variational import VariationalLayer, check_threshold, variational_layers
 
 
 def _check(

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from lbd._common.modules import name_in
 from lbd._conversion import swap
-from lbd._layers import BernoulliDropout
-from lbd._modules import name_in
-from lbd._variational import TransposedVariationalLinear, VariationalLayer, in_format_of
+from lbd._layers.bernoulli import BernoulliDropout
+from lbd._layers.variational import TransposedVariationalLinear, VariationalLayer, in_format_of
 
 _HOOKS = (
     "_forward_hooks",

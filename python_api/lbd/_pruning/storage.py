@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lbd._files import check_arguments, write_whole
+from lbd._common.files import check_arguments, write_whole
 from lbd._pruning import surgery
 from lbd._pruning.inputs import is_gathering
 from lbd._pruning.operations import LAYERS, NORMS

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lbd._layers.variational import in_format_of
 from lbd._pruning.links import Link
 from lbd._pruning.operations import LAYERS, NORMS
-from lbd._variational import in_format_of
 
 _PER_UNIT = ("weight", "bias", "running_mean", "running_var")
 

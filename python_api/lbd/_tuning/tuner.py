@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lbd._layers import BernoulliDropout
-from lbd._losses import check_type
-from lbd._modes import eagerly, modes, no_fast_path
-from lbd._modules import all_modules, check_number
-from lbd._predict import is_noisy
-from lbd._sharding import is_fsdp
+from lbd._common.losses import check_type
+from lbd._common.modes import eagerly, modes, no_fast_path
+from lbd._common.modules import all_modules, check_number
+from lbd._common.sharding import is_fsdp
+from lbd._layers.bernoulli import BernoulliDropout
+from lbd._prediction.predict import is_noisy
 from lbd._tuning import ranks
 from lbd._tuning.batches import Cycle
+from lbd._tuning.gradient_block import Shield
 from lbd._tuning.rule import Rule
-from lbd._tuning.shield import Shield
 
 _FORMAT = 1
 MASKS = 8

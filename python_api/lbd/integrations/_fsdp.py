@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from lbd._optim import param_groups
+from lbd._objective.optim import param_groups
 
 
 @functools.cache

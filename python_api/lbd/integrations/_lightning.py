@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from lbd._optim import param_groups
-from lbd._sharding import is_fsdp
+from lbd._common.sharding import is_fsdp
+from lbd._objective.optim import param_groups
 from lbd._tuning.tuner import RateTuner
 from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import rate_logs

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lbd._layers import BernoulliDropout
-from lbd._optim import param_groups
-from lbd._sharding import whole
+from lbd._common.sharding import whole
+from lbd._layers.bernoulli import BernoulliDropout
+from lbd._objective.optim import param_groups
 
 
 def learnable_layers(model: nn.Module) -> dict[str, BernoulliDropout]:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 import lbd
-from lbd._arm import UNBIASED, check_every
-from lbd._layers import BernoulliDropout
-from lbd._modules import check_number
-from lbd._variational import VariationalLayer, variational_layers
+from lbd._common.modules import check_number
+from lbd._layers.bernoulli import BernoulliDropout
+from lbd._layers.variational import VariationalLayer, variational_layers
+from lbd._objective.arm import UNBIASED, check_every
 from lbd.integrations import _example_losses
 from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import learnable_layers, rate_logs

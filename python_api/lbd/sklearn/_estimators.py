@@ -14,7 +14,7 @@ from sklearn.utils import Tags, check_random_state, check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from lbd._variational import check_threshold
+from lbd._layers.variational import check_threshold
 from lbd.sklearn import _least_squares, _logistic
 from lbd.sklearn._features import Array, Features, standardise
 from lbd.sklearn._posterior import Posterior

@@ -12,7 +12,7 @@ import torch
 
 from lbd.sklearn._features import Array, Features
 from lbd.sklearn._posterior import Posterior
-from lbd_kernels import _dispatch
+from lbd_kernels._backends import choice as _dispatch
 from lbd_kernels.reference.variational import KL_CONSTANTS
 
 _BATCH = 512

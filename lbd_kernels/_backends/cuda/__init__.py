@@ -1,0 +1,1 @@
+"""The CUDA kernels of ``csrc/cuda``: building and launching them."""

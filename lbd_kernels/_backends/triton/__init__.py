@@ -1,0 +1,1 @@
+"""The Triton kernels. :mod:`lbd_kernels._backends.triton.backend` launches them."""

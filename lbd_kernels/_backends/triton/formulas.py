@@ -1,0 +1,202 @@
+"""Noise and formulas for a tile of mask entries. ``reference/bernoulli.py`` specifies them."""
+
+import triton
+import triton.language as tl
+
+from lbd_kernels._dropout.options import ACTIVATIONS, ESTIMATORS
+
+# Where a kernel finds the keep probabilities.
+GIVEN = tl.constexpr(0)  # `rates` is the one keep probability, as a float.
+ONE_LOGIT = tl.constexpr(1)  # `rates` points to the one logit.
+TABLE = tl.constexpr(2)  # `rates` points to a keep probability and a scale per feature.
+LOGITS = tl.constexpr(3)  # `rates` points to a logit per feature.
+
+ONE_PASS, ARM, DISARM, FLIP = map(tl.constexpr, ESTIMATORS.values())
+IDENTITY, RELU, GELU = map(tl.constexpr, ACTIVATIONS.values())
+
+
+@triton.jit
+def philox(key: tl.tensor, counter: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The words of tl.randint4x. That multiplies twice for the two halves of each product."""
+    key0, key1 = key.to(tl.uint32), (key >> 32).to(tl.uint32)
+    w0, w1 = counter.to(tl.uint32), (counter.to(tl.int64) >> 32).to(tl.uint32)
+    if counter.dtype == tl.int32:
+        w1 = tl.zeros_like(w0)
+    w2, w3 = tl.zeros_like(w0), tl.zeros_like(w0)
+    for _ in tl.static_range(10):
+        product0, product1 = w0.to(tl.uint64) * 0xD2511F53, w2.to(tl.uint64) * 0xCD9E8D57
+        w0, w2 = (
+            (product1 >> 32).to(tl.uint32) ^ w1 ^ key0,
+            (product0 >> 32).to(tl.uint32) ^ w3 ^ key1,
+        )
+        w1, w3 = product1.to(tl.uint32), product0.to(tl.uint32)
+        key0 = tl.add(key0, 0x9E3779B9, sanitize_overflow=False)
+        key1 = tl.add(key1, 0xBB67AE85, sanitize_overflow=False)
+    return w0, w1, w2, w3
+
+
+@triton.jit
+def unit_interval(bits: tl.tensor) -> tl.tensor:
+    """The uniform of 16 bits. At the end of the mantissa of 128.0 they need no conversion."""
+    return (bits | 0x43000000).to(tl.float32, bitcast=True) - (128.0 - 0.5 / 65536.0)
+
+
+@triton.jit
+def uniform(
+    key: tl.tensor, counter: tl.tensor, lane: tl.tensor, SHARED: tl.constexpr = False
+) -> tl.tensor:
+    """The uniform at position 8 * counter + lane. The two broadcast against each other.
+
+    SHARED says that it has several uses. Triton 3.6 may then think our Philox too dear to redo in
+    the data's layout, and instead have each thread run it eight times.
+    """
+    w0, w1, w2, w3 = tl.randint4x(key, counter) if SHARED else philox(key, counter)
+    word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
+    return unit_interval(tl.where(lane % 2 == 0, word & 0xFFFF, word >> 16))
+
+
+@triton.jit
+def keep_prob(keep_logit: tl.tensor) -> tl.tensor:
+    level = tl.floor(65536.0 / (1.0 + tl.exp(-keep_logit.to(tl.float64))) + 0.5)
+    level = tl.where(level < 1.0, 1.0, tl.where(level > 65535.0, 65535.0, level))  # NaN stays.
+    return level.to(tl.float32) * (1.0 / 65536.0)
+
+
+@triton.jit
+def keep_prob_kernel(
+    keep_logit: tl.tensor, table: tl.tensor, features: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """Fill a TABLE. Most GPUs are too slow in float64 for every tile to do this again."""
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    keep, scale = load_keep(keep_logit, tl.minimum(i, features - 1), LOGITS)
+    tl.store(table + 2 * i, keep, mask=i < features)
+    tl.store(table + 2 * i + 1, scale, mask=i < features)
+
+
+@triton.jit
+def load_keep(
+    rates: tl.tensor, feature: tl.tensor, RATES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return keep and 1 / keep. `feature` must be in range even where the tile is not."""
+    if RATES == TABLE:
+        keep, scale = tl.load(rates + 2 * feature), tl.load(rates + 2 * feature + 1)
+    else:
+        if RATES == GIVEN:
+            keep = tl.full((), 1.0, tl.float32) * rates
+        else:
+            keep = keep_prob(tl.load(rates + feature if RATES == LOGITS else rates))
+        scale = tl.div_rn(1.0, keep)  # `/` is approximate on a GPU.
+    return keep, scale
+
+
+@triton.jit
+def mask(u: tl.tensor, keep: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.where(u >= keep, 0.0, scale)  # This way round, a NaN rate shows.
+
+
+@triton.jit
+def flip(u: tl.tensor, keep: tl.tensor, flipped: tl.tensor) -> tl.tensor:
+    """Return uniforms whose mask is inverted where `flipped`. keep is never 0 or 1."""
+    return tl.where(flipped, tl.where(u < keep, 1.0, 0.0), u)
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the value and the slope, as csrc/common/activations.h does."""
+    if ACTIVATION == GELU:
+        t = 1.0 + 0.2316419 * tl.abs(x)
+        t = tl.rsqrt(t * t)  # A division would spend more instructions on its range.
+        density = 0.398942280 * tl.exp2(-0.721347520 * x * x)
+        series = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
+        tail = density * t * (0.319381530 + t * (-0.356563782 + t * series))
+        cdf = tl.where(x < 0.0, tail, 1.0 - tail)
+        value, slope = x * cdf, cdf + x * density
+    elif ACTIVATION == RELU:
+        value, slope = tl.where(x < 0.0, 0.0, x), tl.where(x <= 0.0, 0.0, 1.0)
+    else:
+        value, slope = x, tl.full(x.shape, 1.0, tl.float32)
+    return value, slope
+
+
+@triton.jit
+def store_masked(
+    x: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    y: tl.tensor,
+    antithetic: tl.tensor,
+    offset: tl.tensor,
+    inside: tl.tensor,
+    m: tl.tensor,
+    antithetic_m: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Read a tile of x once, and write it under each mask whose output is not None."""
+    value = tl.load(x + offset, mask=inside).to(tl.float32)
+    if bias is not None:
+        value += bias
+    value, _ = activate(value, ACTIVATION)
+    first, second = value * m, value * antithetic_m
+    if residual is not None:
+        rest = tl.load(residual + offset, mask=inside).to(tl.float32)
+        first, second = first + rest, second + rest
+    if y is not None:
+        tl.store(y + offset, first, mask=inside)
+    if antithetic is not None:
+        tl.store(antithetic + offset, second, mask=inside)
+
+
+@triton.jit
+def store_input_gradient(
+    grad_y: tl.tensor,
+    x: tl.tensor,
+    bias: tl.tensor,
+    grad_x: tl.tensor,
+    offset: tl.tensor,
+    inside: tl.tensor,
+    m: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return a tile of g and one of grad_x, both 0 outside. Write grad_x, unless it is None."""
+    upstream = tl.load(grad_y + offset, mask=inside, other=0.0).to(tl.float32)
+    value = tl.load(x + offset, mask=inside, other=0.0).to(tl.float32)
+    if bias is not None:
+        value += bias
+    value, slope = activate(value, ACTIVATION)
+    gradient = upstream * m
+    gradient = tl.where(slope == 0.0, 0.0, gradient) if ACTIVATION == RELU else gradient * slope
+    if grad_x is not None:
+        tl.store(grad_x + offset, gradient, mask=inside)
+    return upstream * value, gradient
+
+
+@triton.jit
+def logit_gradient(
+    u: tl.tensor,
+    keep: tl.tensor,
+    m: tl.tensor,
+    g: tl.tensor,
+    gap: tl.tensor,
+    ESTIMATOR: tl.constexpr,
+) -> tl.tensor:
+    """`gap` is None without a second pass."""
+    drop = 1.0 - keep
+    if ESTIMATOR == ONE_PASS:
+        term = (0.5 - 0.5 * m) * g
+    elif ESTIMATOR == FLIP:
+        term = (drop - drop * m) * g
+    elif gap is None:
+        term = -drop * m * g
+    elif ESTIMATOR == ARM:
+        term = gap * (u - 0.5) - drop * m * g
+    else:
+        step = 0.5 * tl.maximum(keep, drop)
+        term = gap * (tl.where(u > drop, step, 0.0) - tl.where(u < keep, step, 0.0)) - drop * m * g
+    return term
+
+
+@triton.jit
+def flip_correction(
+    u: tl.tensor, keep: tl.tensor, g: tl.tensor, gap: tl.tensor, weight: tl.tensor
+) -> tl.tensor:
+    return weight * (1.0 - keep) * (tl.where(u < keep, -keep, keep) * gap - g)

@@ -1,0 +1,1 @@
+"""Bernoulli dropout: its plan, its autograd, and its forms for torch's tools."""

@@ -1,0 +1,1 @@
+"""Variational dropout: local reparameterisation, and the KL."""

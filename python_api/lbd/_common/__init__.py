@@ -1,0 +1,1 @@
+"""Small tools that the other packages share."""

@@ -1,0 +1,124 @@
+"""Running a model once more without leaving a trace."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
+
+from lbd._common.modules import name_in
+from lbd._layers.bernoulli import BernoulliDropout
+
+_CPU = torch.device("cpu")
+
+
+def _accelerators(modules: Sequence[nn.Module]) -> set[torch.device]:
+    """Return the devices, besides the CPU, whose generators the model may draw from."""
+    if torch.accelerator.current_accelerator() is None:
+        return set()
+    tables = [table for module in modules for table in (module._parameters, module._buffers)]
+    devices = {t.device for table in tables for t in table.values() if t is not None}
+    if torch.cuda.is_initialized():
+        devices.add(torch.device("cuda", torch.cuda.current_device()))
+    return {device for device in devices if device.type not in ("cpu", "meta")}
+
+
+def rng_states(modules: Sequence[nn.Module]) -> dict[torch.device, Tensor]:
+    states = {d: torch.get_device_module(d).get_rng_state(d) for d in _accelerators(modules)}
+    return {_CPU: torch.get_rng_state(), **states}
+
+
+def refuse_lazy(caller: str, model: nn.Module, modules: Iterable[nn.Module]) -> None:
+    """A lazy module's first call leaves a trace that cannot be put back."""
+    for module in modules:
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            raise RuntimeError(
+                f"{caller} cannot undo the first call of the lazy {name_in(model, module)}. "
+                "Run one batch through the model beforehand."
+            )
+
+
+# A module's table of attributes or buffers, and what to put in it.
+_Contents = list[tuple[Any, dict[Any, Any]]]
+
+
+def _fill(tables: _Contents) -> None:
+    for table, contents in tables:
+        if isinstance(table, dict):  # Not cleared first: another thread may be reading it.
+            table.update(contents)
+            if len(table) > len(contents):
+                for name in table.keys() - contents.keys():
+                    del table[name]
+        else:  # A scripted module's buffers, which have fixed names.
+            for name, value in contents.items():
+                table[name] = value
+
+
+def _copy_buffers(tables: _Contents) -> _Contents:
+    # By identity, so that a buffer that modules share stays shared.
+    buffers = {id(b): b for _, contents in tables for b in contents.values() if b is not None}
+    with torch.no_grad():
+        copies: dict[int, Any] = {key: buffer.clone() for key, buffer in buffers.items()}
+    return [(t, {name: copies.get(id(b)) for name, b in own.items()}) for t, own in tables]
+
+
+class State:
+    """What a forward pass may change, and the next one depend on. It refers to the buffers."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        # Our own layers change no buffer in an extra pass.
+        owners = [m for m in modules if m._buffers and not isinstance(m, BernoulliDropout)]
+        self.buffers: _Contents = [(m._buffers, dict(m._buffers.items())) for m in owners]
+        # Attributes go back with the buffers: a cache that grows keeps its length in one.
+        self.attributes: _Contents = [(m.__dict__, m.__dict__.copy()) for m in owners]
+        # What is computed without gradients must not be served from a cache to a pass with them.
+        self.attributes.append((parametrize._cache, parametrize._cache.copy()))
+        self.rngs = rng_states(modules)
+
+    def with_copies(self) -> "State":
+        state = copy.copy(self)
+        state.buffers = _copy_buffers(self.buffers)
+        return state
+
+    def restore(self) -> None:
+        _fill(self.attributes)
+        _fill(self.buffers)
+        for device, rng in self.rngs.items():
+            if device == _CPU:
+                torch.set_rng_state(rng)
+            else:
+                torch.get_device_module(device).set_rng_state(rng, device)
+
+
+@contextmanager
+def traceless(modules: Sequence[nn.Module], start: State | None = None) -> Iterator[None]:
+    """Turn gradients off, and afterwards put back buffers and torch's RNG state, come what may.
+
+    The block works on copies of the buffers: of the present ones, or those in ``start``. Restoring
+    them in place instead would break the backward of earlier work that saved one.
+    """
+    now = State(modules)
+    try:
+        if start is None:
+            _fill(_copy_buffers(now.buffers))
+        else:
+            start.restore()
+        with torch.no_grad():
+            yield
+    finally:
+        now.restore()
+        torch.clear_autocast_cache()
+
+
+@contextmanager
+def keeping_attributes(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Put back what the modules have stored, such as an auxiliary loss that has a gradient."""
+    saved: _Contents = [(module.__dict__, module.__dict__.copy()) for module in modules]
+    try:
+        yield
+    finally:
+        _fill(saved)

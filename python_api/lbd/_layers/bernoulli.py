@@ -1,0 +1,225 @@
+"""The Bernoulli dropout layers."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from lbd._common.modules import NARROW, warn_narrowed
+from lbd._layers import fusion as _neighbours
+from lbd._layers import passes as _passes
+from lbd._layers.rates import Rates, keep_logit_of
+from lbd_kernels._dropout import shortcut as _shortcut
+from lbd_kernels._dropout.call import check_input
+from lbd_kernels._dropout.options import Fused
+
+
+class BernoulliDropout(Rates):
+    """The forward pass. Subclasses say where the features of an input are."""
+
+    _takes_operands = False  # It has been called with a bias or a residual.
+
+    def _feature_dim(self, x: Tensor) -> int:
+        """Return the dimension that holds the features, counted from the end."""
+        raise NotImplementedError
+
+    def _fuse(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Fused:
+        check_input(x)
+        dim = -1 if bias is None else self._feature_dim(x)
+        return _neighbours.gather(x, self._activation, bias, dim, residual)
+
+    def forward(
+        self, input: Tensor, *, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """Return ``activation(input + bias) * mask + residual``, from one kernel.
+
+        Args:
+            input: A floating-point tensor.
+            bias: One value for each feature.
+            residual: Shaped as ``input``. The result has the wider of their dtypes.
+        """
+        fused = None
+        if bias is not None or residual is not None:
+            fused = self._fuse(input, bias, residual)
+            if not self._takes_operands:
+                self._takes_operands = True
+        elif self._activation is not None:
+            fused = Fused(self._activation, None, 0, None)
+        if not self.training or self._p == 0:
+            return input if fused is None else _neighbours.without_noise(input, fused)
+        check_input(input)
+        return self._drop(input, fused)
+
+    def _drop(self, x: Tensor, fused: Fused | None) -> Tensor:
+        sizes, dim = x.shape, self._feature_dim(x)
+        width = sizes[dim] if sizes else 1
+        if self.num_features is not None and width != self.num_features:
+            raise ValueError(
+                f"{type(self).__name__} has num_features={self.num_features}, but dimension "
+                f"{x.dim() + dim} of its input {tuple(x.shape)} has size {width}. "
+                f"Pass num_features={width}" + ("." if self._channel_masks else ", or another dim.")
+            )
+        stored = "keep_logit" in self._parameters  # If so, skip the slower attribute.
+        keep_logit = self._parameters["keep_logit"] if stored else self.keep_logit
+        if keep_logit is None:
+            if self._p == 1:
+                return x * 0 if fused is None else _neighbours.without_noise(x, fused, 0)
+            return self._mask(x, keep_logit_of(self._p), (), fused)
+        shape = (width,) + (1,) * (-1 - dim) if self.num_features and sizes else ()
+        if keep_logit.dtype in NARROW:
+            warn_narrowed("keep_logit", keep_logit)
+        y = self._mask(x, keep_logit, shape, fused)
+        if not _passes.is_extra() and width > self._widest:
+            self._cover(width)
+        return y
+
+    def _mask(
+        self, x: Tensor, keep_logit: Tensor | float, shape: tuple[int, ...], fused: Fused | None
+    ) -> Tensor:
+        """Mask ``x``, with the logits read as if they had ``shape``."""
+        channels = self._channel_masks
+        return _passes.dropout(self, x, keep_logit, shape, channels, self._batch_dim, fused)
+
+
+class LearnableDropout(BernoulliDropout, nn.Dropout):
+    """Dropout with binary masks and a rate that trains. The identity in ``eval()``.
+
+    Inside :func:`arm_loss` the rate gets an unbiased gradient. Under a plain ``backward()``
+    it gets the one-pass gradient, which is cheaper, far less noisy, and biased.
+
+    Args:
+        p: The starting chance of dropping an element, as in ``nn.Dropout``.
+        num_features: Learn one rate for each of this many features. By default they share one.
+        dim: The dimension of the input that holds the features.
+        batch_dim: The dimension that holds the examples, for :func:`arm_loss`'s per-example
+            losses: 1 for sequence-first tensors. It may hold an equal run of rows for each. With
+            None, each mask entry answers for the whole batch's loss: always right, but noisier.
+        learn: If False the layer is a faster ``nn.Dropout``: ``p`` may be 0 or 1, there is no
+            parameter, and backward needs only an 8-byte key.
+        prior: The drop rate that :func:`kl_divergence` pulls towards. It defaults to ``p``;
+            0.5 gives the paper's entropy term.
+        activation: ``"relu"`` or ``"gelu"``, to apply before the mask in the same kernel, and on
+            its own in ``eval()``. A call can add a ``bias`` before it, and a ``residual`` last.
+        inplace: Accepted as ``nn.Dropout`` accepts it, but the input is never overwritten.
+        device: Where to create the parameter.
+
+    Attributes:
+        keep_logit: The parameter, ``log((1 - p) / p)``: shape ``(1,)`` or ``(num_features,)``,
+            and float32 whatever the model is cast to. None if ``learn`` is False.
+
+    Example:
+        >>> drop = LearnableDropout(0.25, num_features=3)
+        >>> drop.drop_prob
+        tensor([0.2500, 0.2500, 0.2500])
+        >>> drop(torch.randn(8, 3)).sum().backward()
+        >>> drop.keep_logit.grad.shape
+        torch.Size([3])
+    """
+
+    _channel_masks = False
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        *,
+        num_features: int | None = None,
+        dim: int = -1,
+        batch_dim: int | None = 0,
+        learn: bool = True,
+        prior: float | None = None,
+        activation: str | None = None,
+        inplace: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(
+            p,
+            num_features=num_features,
+            batch_dim=batch_dim,
+            learn=learn,
+            prior=prior,
+            activation=activation,
+            inplace=inplace,
+            device=device,
+        )
+        self.dim = dim
+
+    def forward(
+        self, input: Tensor, *, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if bias is residual is None and not is_dynamo_compiling():
+            own = self.__dict__  # A module's attributes are several times slower to read.
+            p, keep_logit = own["_p"], own["_parameters"].get("keep_logit", "parametrised")
+            plain = own["training"] and 0 < p < 1 and own.get("_activation") is None
+            if plain and (keep_logit is None or _passes.state.current is None):
+                keep_logit = keep_logit_of(p) if keep_logit is None else keep_logit
+                y = _shortcut.dropout(
+                    input, keep_logit, own["num_features"], own["dim"], own["_widest"]
+                )
+                if y is not None:
+                    return y
+        return super().forward(input, bias=bias, residual=residual)
+
+    forward.__doc__ = BernoulliDropout.forward.__doc__
+
+    def _feature_dim(self, x: Tensor) -> int:
+        rank = x.dim() or 1
+        if not -rank <= self.dim < rank:
+            raise ValueError(
+                f"{type(self).__name__} has dim={self.dim}, but its input has shape "
+                f"{tuple(x.shape)}. Pass the dimension that holds the features as dim."
+            )
+        return self.dim % rank - rank
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", dim={self.dim}" if self.dim != -1 else "")
+
+
+class _ChannelDropout(BernoulliDropout):
+    _channel_masks = True
+    _ranks: ClassVar[dict[int, str]]  # The accepted inputs. Those without N get a batch of one.
+
+    def _feature_dim(self, x: Tensor) -> int:
+        form = self._ranks.get(x.dim())
+        if form is None:
+            raise ValueError(
+                f"{type(self).__name__} needs an input shaped {' or '.join(self._ranks.values())}, "
+                f"but got {tuple(x.shape)}. Reshape it, or use the layer for its rank."
+            )
+        return ("N" in form) - x.dim()
+
+    def _drop(self, x: Tensor, fused: Fused | None) -> Tensor:
+        if self._feature_dim(x) > -x.dim():
+            return super()._drop(x, fused)
+        if fused is not None:
+            residual = None if fused.residual is None else fused.residual.unsqueeze(0)
+            fused = Fused(fused.activation, fused.bias, 1, residual)
+        return super()._drop(x.unsqueeze(0), fused).squeeze(0)
+
+
+class LearnableDropout1d(_ChannelDropout, nn.Dropout1d):
+    """Drops whole channels of an ``(N, C, L)`` or ``(C, L)`` input.
+
+    It takes the arguments of :class:`LearnableDropout` except ``dim``; ``num_features`` is ``C``.
+    """
+
+    _ranks: ClassVar = {3: "(N, C, L)", 2: "(C, L)"}
+
+
+class LearnableDropout2d(_ChannelDropout, nn.Dropout2d):
+    """Drops whole channels of an ``(N, C, H, W)`` input.
+
+    As ``nn.Dropout2d`` does, it reads three dimensions as ``(N, C, L)`` and two as ``(N, C)``.
+    It takes the arguments of :class:`LearnableDropout` except ``dim``; ``num_features`` is ``C``.
+    """
+
+    _ranks: ClassVar = {4: "(N, C, H, W)", 3: "(N, C, L)", 2: "(N, C)"}
+
+
+class LearnableDropout3d(_ChannelDropout, nn.Dropout3d):
+    """Drops whole channels of an ``(N, C, D, H, W)`` or ``(C, D, H, W)`` input.
+
+    It takes the arguments of :class:`LearnableDropout` except ``dim``; ``num_features`` is ``C``.
+    """
+
+    _ranks: ClassVar = {5: "(N, C, D, H, W)", 4: "(C, D, H, W)"}

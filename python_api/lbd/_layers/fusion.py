@@ -1,0 +1,77 @@
+"""The bias, activation and residual around a mask: checking them, and applying them without one."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lbd_kernels._dropout.call import check_input
+from lbd_kernels._dropout.options import Fused
+
+
+def check_activation(activation: object) -> None:
+    if activation not in (None, "relu", "gelu"):
+        raise ValueError(
+            f'activation must be "relu", "gelu" or None, but got {activation!r}. '
+            "Apply any other before the dropout."
+        )
+
+
+def _check_operand(name: str, operand: object, x: Tensor) -> None:
+    if not isinstance(operand, Tensor) or not operand.is_floating_point():
+        kind = operand.dtype if isinstance(operand, Tensor) else type(operand).__name__
+        raise TypeError(
+            f"{name} must be a floating-point tensor, but got {kind}. Pass one, or None."
+        )
+    check_input(operand)
+    if operand.device != x.device:
+        raise ValueError(
+            f"The input is on {x.device} but its {name} is on {operand.device}. "
+            "Move them to one device with .to(device)."
+        )
+
+
+def gather(
+    x: Tensor, activation: str | None, bias: Tensor | None, dim: int, residual: Tensor | None
+) -> Fused:
+    """Check the neighbours of ``x``. The bias lies along ``dim``, which is negative."""
+    check_input(x)
+    if bias is not None:
+        _check_operand("bias", bias, x)
+        if bias.dim() != 1 or x.dim() < -dim or bias.shape[0] != x.shape[dim]:
+            raise ValueError(
+                f"bias needs one value for each index of dimension {dim} of the input "
+                f"{tuple(x.shape)}, but has shape {tuple(bias.shape)}. Add any other beforehand."
+            )
+    if residual is not None:
+        _check_operand("residual", residual, x)
+        if residual.shape != x.shape:
+            raise ValueError(
+                f"residual must have the input's shape, {tuple(x.shape)}, but has "
+                f"{tuple(residual.shape)}. Expand it, or add it afterwards."
+            )
+    return Fused(activation, bias, x.dim() + dim, residual)
+
+
+def for_kernels(x: Tensor, fused: Fused) -> tuple[Tensor, Fused]:
+    """Cast to the dtypes that the backends take. The output gets the residual's."""
+    activation, bias, bias_dim, residual = fused
+    if residual is x:  # torch.compile cannot give a function one tensor twice.
+        residual = x.view_as(x)
+    if residual is not None and residual.dtype != x.dtype:
+        residual = residual.to(torch.promote_types(x.dtype, residual.dtype))
+        x = x.double() if residual.dtype == torch.float64 else x
+    if bias is not None:
+        bias = bias.to(torch.promote_types(x.dtype, torch.float32))
+    return x, Fused(activation, bias, bias_dim, residual)
+
+
+def without_noise(x: Tensor, fused: Fused, mask: Tensor | int | None = None) -> Tensor:
+    """Apply the neighbours with stock operators, around a given mask or none."""
+    activation, bias, bias_dim, residual = fused
+    if bias is not None:
+        x = x + bias.to(x.dtype).view([-1] + [1] * (x.dim() - 1 - bias_dim))
+    if activation is not None:
+        x = F.relu(x) if activation == "relu" else F.gelu(x)
+    if mask is not None:
+        x = x * mask
+    return x if residual is None else x + residual

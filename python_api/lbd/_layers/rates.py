@@ -1,0 +1,206 @@
+"""A dropout layer's options, rates and prior, and how they are set, cast, loaded and shown."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lbd._common.modules import check_number, forgive_missing
+from lbd._layers import fusion as _neighbours
+
+# A rate has collapsed when it is under this, and under a tenth of the rate last set.
+_COLLAPSED = 0.01
+
+
+def keep_logit_of(p: float) -> float:
+    return math.log((1 - p) / p)
+
+
+class Rates(nn.Module):
+    """A dropout layer without its forward pass."""
+
+    keep_logit: nn.Parameter | None
+    prior_logit: Tensor
+    feature_count: Tensor
+    _channel_masks: ClassVar[bool]
+    _batch_dim: int | None = 0
+    _origin: str | None = None  # How convert put it here: "module", "call" or "inserted".
+    _activation: str | None = None
+    _tuned = False  # A RateTuner has taken the rate over.
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        *,
+        num_features: int | None = None,
+        batch_dim: int | None = 0,
+        learn: bool = True,
+        prior: float | None = None,
+        activation: str | None = None,
+        inplace: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        nn.Module.__init__(self)  # Not the stock layer's, which would assign p too early.
+        p = check_number("p", p)
+        if num_features is not None and (
+            not isinstance(num_features, numbers.Integral) or num_features < 1
+        ):
+            raise ValueError(
+                f"num_features must be a positive integer, but got {num_features!r}. "
+                "Leave it out for one shared rate."
+            )
+        self.num_features = None if num_features is None else int(num_features)
+        self.batch_dim = batch_dim
+        _neighbours.check_activation(activation)
+        self._activation = activation
+        self.inplace = inplace
+        self._collapse_reported = False
+        self._widest = 0  # Mirrors feature_count, which would cost a GPU a wait to read.
+
+        if not learn:
+            if prior is not None:
+                raise ValueError("A frozen rate has no prior. Drop prior=, or pass learn=True.")
+            self.register_parameter("keep_logit", None)
+            self.p = p
+            return
+
+        self._prior = p if prior is None else check_number("prior", prior)
+        for name, rate in (("A learnable p", p), ("prior", self._prior)):
+            if not 0 < rate < 1:
+                raise ValueError(
+                    f"{name} must be strictly between 0 and 1, but got {rate}. Use a value such "
+                    "as 0.1, or pass learn=False for a fixed rate, which may be 0 or 1."
+                )
+        logits = torch.empty(self.num_features or 1, dtype=torch.float32, device=device)
+        self.keep_logit = nn.Parameter(logits)
+        self.register_buffer("prior_logit", torch.empty_like(logits))
+        self.register_buffer("feature_count", logits.new_empty((), dtype=torch.int64))
+        self._p = p
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Set the rates back to ``p``, and the prior to the one that the layer was built with."""
+        if self.keep_logit is not None:
+            nn.init.constant_(self.keep_logit, keep_logit_of(self._p or self._prior))
+            self.prior_logit.fill_(keep_logit_of(self._prior))
+            self._cover(self.num_features or 0)
+
+    def _cover(self, width: int) -> None:
+        self.feature_count.fill_(width)
+        self._widest = int(width)
+
+    @property
+    def p(self) -> float:
+        """The drop rate last set. Assigning it resets every rate; 0 turns the layer off."""
+        return self._p
+
+    @p.setter
+    def p(self, p: float) -> None:
+        p = check_number("p", p)
+        if self.keep_logit is None:
+            if not 0 <= p <= 1:
+                raise ValueError(f"p is the chance of dropping: it must be in [0, 1], not {p}.")
+        elif not 0 <= p < 1:
+            raise ValueError(
+                f"A learnable p must be strictly between 0 and 1, or 0 to turn the layer off, "
+                f"but got {p}. To drop everything, use a layer with learn=False."
+            )
+        elif p > 0:
+            nn.init.constant_(self.keep_logit, keep_logit_of(p))
+        self._p = p
+
+    @property
+    def batch_dim(self) -> int | None:
+        """The dimension of the input that holds the examples, or None if none does."""
+        return self._batch_dim
+
+    @batch_dim.setter
+    def batch_dim(self, dim: int | None) -> None:
+        if dim is not None and (type(dim) is not int or (dim and self._channel_masks)):
+            allowed = "0" if self._channel_masks else "an integer"
+            raise ValueError(
+                f"The batch_dim of a {type(self).__name__} must be {allowed} or None, but got "
+                f"{dim!r}. Pass None if no dimension is the batch."
+            )
+        self._batch_dim = dim
+
+    @property
+    def activation(self) -> str | None:
+        """What the layer applies before its mask, also in ``eval()``: "relu", "gelu" or None."""
+        return self._activation
+
+    @property
+    def drop_prob(self) -> Tensor:
+        """The current drop rates, shape ``(1,)`` or ``(num_features,)``, without a gradient."""
+        if self.keep_logit is None:
+            return torch.full((self.num_features or 1,), self._p, dtype=torch.float32)
+        return torch.sigmoid(-self.keep_logit.detach()) * (self._p > 0)
+
+    @staticmethod
+    def _divergence(logit: Tensor, prior: Tensor) -> Tensor:
+        """Return each feature's KL divergence from its prior."""
+        # The Bregman divergence of softplus. It takes no log of a probability, so it stays finite.
+        return torch.sigmoid(logit) * (logit - prior) + F.softplus(prior) - F.softplus(logit)
+
+    def train(self, mode: bool = True) -> Any:
+        was_training = self.training
+        super().train(mode)
+        if was_training and not mode and not (self._collapse_reported or self._tuned):
+            self._report_collapse()
+        return self
+
+    def _report_collapse(self) -> None:
+        # A sharded or fake parameter cannot simply be read.
+        if type(self.keep_logit) is not nn.Parameter or self.keep_logit.is_meta:
+            return
+        rate = self.drop_prob.mean().item()
+        if rate < min(_COLLAPSED, self._p / 10):
+            self._collapse_reported = True
+            warnings.warn(
+                f"The drop rate of {self} has collapsed to {rate:.2g}, so the layer hardly "
+                "regularises. Training loss pulls rates towards zero: fit them with lbd.RateTuner, "
+                "add lbd.kl_divergence to the loss or give it more weight, lower the rates' "
+                "learning rate, or fix the rate with learn=False.",
+                stacklevel=1,
+            )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # Follow the model to its device, but never to its dtype: a bfloat16 logit cannot move.
+        def move(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(move, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.keep_logit is None:
+            return
+        self._widest = self._count_features()
+        if self._origin and not self.keep_logit.is_meta:
+            _, prefix, _, _, missing_keys, *_ = args
+            forgive_missing(
+                [prefix + name for name in ("keep_logit", *self._buffers)], missing_keys
+            )
+
+    def _count_features(self) -> int:
+        return 0 if self.feature_count.is_meta else int(self.feature_count)
+
+    def extra_repr(self) -> str:
+        parts = [f"p={self._p}"]
+        if self.num_features is not None:
+            parts.append(f"num_features={self.num_features}")
+        if self._batch_dim != 0:
+            parts.append(f"batch_dim={self._batch_dim}")
+        if self._activation is not None:
+            parts.append(f"activation={self._activation!r}")
+        if self.keep_logit is None:
+            parts.append("learn=False")
+        elif self._prior != self._p:
+            parts.append(f"prior={self._prior}")
+        return ", ".join(parts)

@@ -1,0 +1,141 @@
+"""Checking that each example's loss is credited to its own masks.
+
+A layer's batch dimension holds the examples, or an equal run of rows for each, as when windows or
+heads have been merged into it. Its size usually shows a wrong one. If it holds runs, or another
+dimension has its size too, an experiment decides: dropping half of the examples must leave the
+others' losses as they were.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from lbd._common.losses import misfit
+from lbd._common.modes import eagerly, modes
+from lbd._common.modules import name_in
+from lbd._common.replay import traceless
+from lbd._common.sharding import world_size
+from lbd._common.uncompiled import uncompiled
+from lbd._layers.passes import Pass, Site
+from lbd._objective.batch_norm import using_batch_statistics
+
+_CURE = (
+    "Set its batch_dim, which lbd.convert also takes: 1 for sequence-first tensors, or None if no "
+    "dimension is the batch. Or return the mean loss from the closure, which is noisier."
+)
+# Each layer's batch dimension when it was checked, and whether it was shown to hold runs.
+# A model stands for its functional calls.
+_settled: "weakref.WeakKeyDictionary[nn.Module, tuple[int | None, bool]]"
+_settled = weakref.WeakKeyDictionary()
+
+
+def site_name(model: nn.Module, site: Site) -> str:
+    return "an lbd.functional call" if site.layer is None else name_in(model, site.layer)
+
+
+def _rows(site: Site) -> int:
+    return 1 if site.batch_dim is None else site.shape[site.batch_dim]
+
+
+def _where(model: nn.Module, site: Site) -> str:
+    return f"dimension {site.batch_dim} of the input {site.shape} of {site_name(model, site)}"
+
+
+def _misfit(model: nn.Module, site: Site, losses: Tensor) -> ValueError:
+    hint = f"If you do, the batch is not {_where(model, site)}. {_CURE}"
+    return misfit("arm_loss", losses, _rows(site), hint)
+
+
+def check_sizes(model: nn.Module, sites: Sequence[Site], losses: Tensor) -> None:
+    """Raise unless the losses can be shared out. All examples share a mask of one row."""
+    for site in sites if losses.dim() else ():
+        rows, batch = _rows(site), len(losses)
+        if losses.dim() > 1 or not (rows in (1, batch) or (0 < batch < rows and rows % batch == 0)):
+            raise _misfit(model, site, losses)
+
+
+@uncompiled
+def _experiment(
+    modules: Sequence[nn.Module],
+    closure: Callable[[], Tensor],
+    layers: Collection[nn.Module | None],
+    batch: int,
+) -> Literal["apart", "mixed", "unknown"]:
+    """Return whether the examples of these layers' masks stay apart."""
+
+    def run(parity: int | None) -> Tensor:
+        def silence(layer: nn.Module | None, y: Tensor, dim: int) -> None:
+            if parity is not None and layer in layers and y.shape[dim] > 1:
+                y.transpose(0, dim).unflatten(0, (batch, -1))[parity::2] = 0
+
+        with traceless(modules), Pass("arm", extra=True, edit=silence).keep_turns(modules):
+            return closure().clone()
+
+    batch_norms = using_batch_statistics(modules)  # They have a warning of their own.
+    if any(norm.running_mean is None for norm in batch_norms):
+        return "unknown"
+    with modes(dict.fromkeys(batch_norms, False)), eagerly():  # It is not worth compiling.
+        base, *others = run(None), run(None), run(0), run(1)
+    if not layers:
+        return "unknown"
+    noise, *changes = ((other.float() - base.float()).abs().nan_to_num(0, 0) for other in others)
+    floor = 8 * torch.finfo(base.dtype).eps * base.abs() + 10 * noise.max()
+    for parity, change in enumerate(changes):
+        if (change > floor + change[parity::2].max() / 1000)[1 - parity :: 2].any():
+            return "mixed"
+    return "apart" if any((change > floor).any() for change in changes) else "unknown"
+
+
+def check_dimensions(
+    model: nn.Module,
+    modules: Sequence[nn.Module],
+    closure: Callable[[], Tensor],
+    sites: Sequence[Site],
+    losses: Tensor,
+) -> None:
+    """Raise if a batch dimension has a fitting size by coincidence. Each layer is checked once."""
+    if not losses.dim():
+        return
+    batch = len(losses)
+
+    def owner(site: Site) -> nn.Module:
+        return model if site.layer is None else site.layer
+
+    def has_runs(site: Site) -> bool:
+        return _rows(site) > batch > 1
+
+    def is_new(site: Site) -> bool:
+        dim, runs = _settled.get(owner(site), (None, False))
+        return dim != site.batch_dim or (has_runs(site) and not runs)
+
+    credited = [site for site in sites if site.batch_dim is not None]
+    new = list(filter(is_new, credited))
+    if not new:
+        return
+    merged = list(filter(has_runs, new))
+    doubtful = merged + [s for s in new if _rows(s) == batch > 1 and s.shape.count(batch) > 1]
+    # A forward pass may communicate, so all ranks must run the same number, whatever their shapes.
+    together = world_size() > 1
+    first_step = not any(owner(site) in _settled for site in credited)
+    verdict = "unknown"
+    if first_step if together else doubtful:
+        verdict = _experiment(modules, closure, {site.layer for site in doubtful}, batch)
+    if merged and verdict == "mixed":
+        raise _misfit(model, merged[0], losses)
+    if merged and verdict == "unknown":
+        raise ValueError(
+            f"arm_loss got {batch} losses, and could not confirm that {_where(model, merged[0])} "
+            f"holds a run of rows for each. {_CURE}"
+        )
+    if verdict == "mixed":
+        raise ValueError(
+            "One example's masks change another's loss, so per-example losses would give the rates "
+            "a wrong gradient. Either examples interact, or the batch is not "
+            f"{_where(model, doubtful[0])}, or of a later layer. {_CURE}"
+        )
+    if batch > 1 or together:
+        _settled.update((owner(site), (site.batch_dim, False)) for site in new)
+        _settled.update((owner(site), (site.batch_dim, True)) for site in merged)

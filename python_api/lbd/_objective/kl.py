@@ -1,0 +1,175 @@
+"""The regulariser of the variational objective."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from lbd._common.modules import all_modules, name_in
+from lbd._common.sharding import is_sharded, shard_like, split_dims, sum_over_ranks, whole
+from lbd._layers.bernoulli import BernoulliDropout
+from lbd._layers.variational import VariationalLayer, variational_layers
+from lbd_kernels._variational.kl import Constants, variational_kl
+from lbd_kernels.reference.variational import KL_CONSTANTS
+
+# A term, and the parameter of which it covers only this rank's shard, if there is one.
+_Part = tuple[Tensor, Any]
+
+
+def kl_divergence(
+    model: nn.Module,
+    *,
+    weights: Mapping[Any, nn.Module | Tensor] | None = None,
+    approximation: str = "2016",
+) -> Tensor:
+    """Return the KL divergence from the priors, in nats, summed over the model's lbd layers.
+
+    Each feature of a learnable dropout adds ``KL(Bernoulli(k) || Bernoulli(prior))``, where ``k``
+    is its keep probability. A shared rate counts once for each feature of the widest input that
+    it has masked. Frozen layers, and those that are off, add nothing.
+
+    Each weight of a variational layer adds its divergence from the log-uniform prior. With
+    ``group_sparsity``, an output's weights share a zero-mean Gaussian prior of the variance that
+    fits them best.
+
+    Divide the result by the size of the training set, and add it to the mean loss. Under FSDP2 each
+    rank works on its own shards and gets the whole sum, so every rank must make the call.
+
+    Args:
+        model: A module with at least one lbd layer.
+        weights: Adds the paper's weight term, ``||W_j||^2 / (2 k_j)`` over the weights ``W_j``
+            that read feature ``j``. It maps a dropout to what consumes its output: a linear or
+            convolution layer, or a weight tensor shaped ``(outputs, features, ...)``.
+        approximation: The log-uniform prior's KL has no closed form. ``"2016"`` is the VD-ARD
+            paper's approximation, and ``"2017"`` its authors' refinement.
+
+    Example:
+        >>> import lbd
+        >>> drop, linear = lbd.LearnableDropout(0.5, num_features=2), nn.Linear(2, 1)
+        >>> model = nn.Sequential(drop, linear)
+        >>> kl_divergence(model).item()
+        0.0
+        >>> _ = nn.init.ones_(linear.weight)
+        >>> kl_divergence(model, weights={drop: linear}).item()
+        2.0
+    """
+    if weights is not None and not isinstance(weights, Mapping):
+        raise TypeError(
+            f"weights must say which layer reads each dropout's output, but got {weights!r}. "
+            "Write weights={dropout: the_layer_after_it}."
+        )
+    if approximation not in KL_CONSTANTS:
+        raise ValueError(f'Unknown approximation {approximation!r}. Pass "2016" or "2017".')
+    modules = all_modules(model)
+    variational = variational_layers(model, modules)
+    layers = [module for module in modules if isinstance(module, BernoulliDropout)]
+    if not layers and not variational:
+        raise ValueError(
+            f"kl_divergence found no lbd layer in this {type(model).__name__}. "
+            "Replace its nn.Dropout layers with lbd.LearnableDropout, or its nn.Linear layers "
+            "with lbd.VariationalLinear."
+        )
+    parts = _rate_terms(model, layers)
+    parts += [_variational_term(layer, KL_CONSTANTS[approximation]) for layer in variational]
+    terms = [term for term, sharded in parts if sharded is None]
+    terms += sum_over_ranks([part for part in parts if part[1] is not None])
+    for layer, consumer in (weights or {}).items():
+        if layer not in layers:
+            raise ValueError(
+                f"The keys of weights must be the model's own lbd layers, but {layer!r} is not "
+                "one. Write weights={dropout: the_layer_after_it}."
+            )
+        terms.append(_weight_term(model, layer, consumer))
+    if not terms:
+        return torch.zeros((), device=next((p.device for p in model.parameters()), None))
+    return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
+
+
+def _variational_term(layer: VariationalLayer, constants: Constants) -> _Part:
+    weight: Any = layer.weight
+    log_sigma2: Any = layer.log_sigma2
+    sharded = None
+    if is_sharded(weight) or is_sharded(log_sigma2):
+        alike = getattr(weight, "placements", None) == getattr(log_sigma2, "placements", None)
+        if alike and (not layer.group_sparsity or split_dims(weight) <= {layer._output_dim}):
+            sharded, weight, log_sigma2 = weight, weight.to_local(), log_sigma2.to_local()
+        else:
+            weight, log_sigma2 = whole(weight), whole(log_sigma2)
+    if not layer.group_sparsity:
+        return variational_kl(weight, log_sigma2, constants), sharded
+    # From a prior of variance mean(weight^2 + sigma^2), a group's n weights diverge by
+    # n / 2 * (log(1 + 1 / alpha) + log mean sigma^2 - mean log sigma^2).
+    signal, log_noise = layer._signal_and_log_noise(weight, log_sigma2)
+    n = math.prod([size for d, size in enumerate(weight.shape) if d != layer._output_dim])
+    unevenness = (log_noise - math.log(max(n, 1)) - log_sigma2).sum() / 2
+    return n * variational_kl(signal, log_noise, (0.0, *constants[1:])) + unevenness, sharded
+
+
+def _joined(tensors: Sequence[Tensor], join: Callable[..., Tensor] = torch.cat) -> Tensor:
+    return (tensors[0] if len(tensors) == 1 else join(tensors)).float()
+
+
+def _rate_terms(model: nn.Module, layers: Sequence[BernoulliDropout]) -> list[_Part]:
+    """Layers that are alike go through the formula together: its cost is in its many operators."""
+    groups: dict[object, list[Any]] = {}
+    for layer in layers:
+        logit = layer.keep_logit
+        if logit is None or not layer.p:
+            continue
+        shared = layer.num_features is None
+        if shared and not layer._widest and not layer._count_features():
+            raise RuntimeError(
+                f"{name_in(model, layer)} shares one rate among its features, and has not yet seen "
+                "how many there are. Call kl_divergence after a forward pass in training mode. "
+                "If the model never calls this layer, set its p to 0, or give lbd.convert "
+                "example_inputs."
+            )
+        kind = id(layer) if is_sharded(logit) else (type(layer), logit.device, shared)
+        groups.setdefault(kind, []).append(layer)
+    return [_rate_term(group) for group in groups.values()]
+
+
+def _rate_term(layers: Sequence[Any]) -> _Part:
+    logit, prior, sharded = layers[0].keep_logit, _joined([m.prior_logit for m in layers]), None
+    if is_sharded(logit):
+        sharded, logit, prior = logit, logit.to_local().float(), shard_like(prior, logit)
+    else:
+        logit = _joined([layer.keep_logit for layer in layers])
+    kl = layers[0]._divergence(logit, prior)
+    if layers[0].num_features is None:  # The counts are copied: a wider input may yet change one.
+        kl = kl * _joined([layer.feature_count for layer in layers], torch.stack)
+    return kl.sum(), sharded
+
+
+def _squared_norms(consumer: nn.Module | Tensor) -> Tensor:
+    """Return, for each input feature, the squared norm of the weights that read it."""
+    if isinstance(consumer, nn.Linear | _ConvNd):
+        weight = consumer.weight
+    elif isinstance(consumer, Tensor) and consumer.dim() >= 2:
+        weight = consumer
+    else:
+        raise TypeError(
+            "The values of weights must be linear or convolution layers, or weight tensors shaped "
+            f"(outputs, features, ...), but got {type(consumer).__name__}. Pass one of those."
+        )
+    squares = whole(weight).to(torch.promote_types(weight.dtype, torch.float32)).square()
+    if not isinstance(consumer, _ConvNd):
+        return squares.sum((0, *range(2, squares.dim())))
+    if consumer.transposed:
+        return squares.flatten(1).sum(1)
+    return squares.flatten(2).unflatten(0, (consumer.groups, -1)).sum((1, 3)).flatten()
+
+
+def _weight_term(model: nn.Module, layer: BernoulliDropout, consumer: nn.Module | Tensor) -> Tensor:
+    norms = _squared_norms(consumer)
+    if layer.num_features not in (None, len(norms)):
+        raise ValueError(
+            f"{name_in(model, layer)} has {layer.num_features} features, but the weights paired "
+            f"with it read {len(norms)}. Pair it with the layer that takes its output."
+        )
+    if layer.keep_logit is None or layer.p == 0:
+        return norms.sum() * (0.5 / (1 - layer.p) if layer.p < 1 else math.inf)
+    return (norms * (1 + torch.exp(-whole(layer.keep_logit).float()))).sum() / 2

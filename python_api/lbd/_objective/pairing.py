@@ -1,0 +1,112 @@
+"""Checking that a closure's two passes differ in their learnable masks alone."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lbd._layers.passes import Site
+from lbd._objective.batch_dims import site_name
+from lbd_kernels._backends.choice import capturing
+
+
+def _any_compiled(sites: Sequence[Site]) -> bool:
+    return any(site.rng_position is None for site in sites)
+
+
+def _stack_keys(sites: Sequence[Site]) -> Tensor:
+    return torch.stack([site.key.to(sites[0].key.device) for site in sites])
+
+
+def _check_logits(a: Tensor, b: Tensor) -> None:
+    if a is b:
+        return
+    # Not exactly equal: torch may pick other kernels when gradients are off.
+    same = torch.isclose(a.detach(), b.detach(), rtol=1e-2, atol=1e-3, equal_nan=True).all()
+    message = (
+        "An lbd.functional call got different logits in the closure's two passes, which biases "
+        "their gradient. Compute them from values that no learnable dropout has masked."
+    )
+    if capturing():  # The host cannot read them.
+        torch._assert_async(same, message)
+    elif not same:
+        raise RuntimeError(message)
+
+
+class FirstPass:
+    """What the second must match."""
+
+    def __init__(self, model: nn.Module, sites: Sequence[Site], losses: Tensor) -> None:
+        self.model, self.sites, self.shape = model, sites, losses.shape
+        # A copy, because a CUDA graph reuses the memory of its outputs.
+        self.keys = _stack_keys(sites) if _any_compiled(sites) else None
+
+    def check_calls(self, second: Sequence[Site]) -> None:
+        self._check_layers(second)
+        self._check_noise(second)
+        if self.keys is not None or _any_compiled(second):  # These have no rng_position.
+            keys = _stack_keys(self.sites) if self.keys is None else self.keys
+            torch._assert_async(  # On a GPU, comparing them here would wait for it.
+                _stack_keys(second).eq(keys).all(),
+                "The compiled model drew different random numbers in the closure's two passes. "
+                "Set torch._inductor.config.fallback_random = True, or run a step uncompiled to "
+                "see why.",
+            )
+
+    def check_losses(self, losses: Tensor) -> None:
+        if losses.shape != self.shape:
+            raise ValueError(
+                f"The closure returned shape {tuple(self.shape)} in its first pass and "
+                f"{tuple(losses.shape)} in its second. Make it compute the same thing each time."
+            )
+
+    def _check_layers(self, second: Sequence[Site]) -> None:
+        def describe(sites: Sequence[Site], i: int) -> str:
+            if i >= len(sites):
+                return "missing"
+            return f"{site_name(self.model, sites[i])} on {sites[i].shape}"
+
+        first = self.sites
+        for i in range(max(len(first), len(second))):
+            if (
+                i >= min(len(first), len(second))
+                or first[i].layer is not second[i].layer
+                or first[i].shape != second[i].shape
+            ):
+                raise RuntimeError(
+                    f"The closure called different dropout layers in its two passes: call {i + 1} "
+                    f"was {describe(first, i)}, then {describe(second, i)}. Fetch the batch and "
+                    "make any random choice of layers before arm_loss, and do not branch on "
+                    "masked values."
+                )
+
+    def _check_noise(self, second: Sequence[Site]) -> None:
+        for a, b in zip(self.sites, second, strict=True):
+            if a.rng_position != b.rng_position and None not in (a.rng_position, b.rng_position):
+                raise RuntimeError(
+                    "The closure's two passes drew different random numbers before "
+                    f"{site_name(self.model, a)}. Something draws an amount that depends on the "
+                    "masks, as nn.RReLU does, or only on its first call. Replace it, or move it "
+                    "before arm_loss."
+                )
+            if a.layout != b.layout:
+                raise RuntimeError(
+                    f"The input of {site_name(self.model, a)} lay differently in memory in the "
+                    "closure's two passes, so their masks do not pair up. Call .contiguous() on it."
+                )
+            if a.layer is None:
+                _check_logits(a.keep_logit, b.keep_logit)
+
+
+def warn_if_unrepeatable(losses: Tensor, repeated: Tensor, flipped: Tensor) -> None:
+    """Flip reads any difference between its passes as one entry's effect, and weights it so."""
+    noise, signal = ((other.float() - losses.detach()).norm() for other in (repeated, flipped))
+    if noise > 1e-5 * losses.detach().float().norm() and noise > signal / 2:
+        warnings.warn(
+            "Run again under the same masks, the closure's losses changed about as much as a "
+            "flipped entry changes them, so flip's gradient is mostly error. Move random draws "
+            "from outside torch, and state that a call changes, out of the closure. If the cause "
+            'is rounding, pass estimator="disarm".',
+            stacklevel=4,  # Past the step and arm_loss.
+        )

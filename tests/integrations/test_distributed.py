@@ -1,0 +1,41 @@
+"""DDP and FSDP2, in two gloo processes on loopback. The checks are in two_ranks.py."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.integrations import two_ranks
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return subprocess.run(
+        [*launcher, *address, *arguments],
+        env=os.environ | loopback,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    run = torchrun(two_ranks.__file__, folder)
+    return [json.loads(path.read_text()) for path in folder.glob("*.json")], run.stderr
+
+
+@pytest.mark.parametrize("name", two_ranks.CHECKS)
+def test_on_two_ranks(outcome, name):
+    ranks, log = outcome
+    assert [name in faults for faults in ranks] == [True, True], log
+    fault = "\n".join(faults[name] for faults in ranks).strip()
+    assert not fault, fault

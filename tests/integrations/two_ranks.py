@@ -1,0 +1,340 @@
+"""Checks that test_distributed.py runs under torchrun. Each rank writes what each one raised."""
+
+import contextlib
+import copy
+import datetime
+import json
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import lbd
+from lbd._common.sharding import whole
+from lbd.integrations import clip_grad_norm_, drop_rates, keep_float32
+
+CHECKS = {}
+FLIP = {"estimator": "flip", "every": 2}
+
+
+def check(**variants):
+    def register(function):
+        for variant, arguments in (variants or {"": {}}).items():
+            name = f"{function.__name__} {variant}".strip()
+            CHECKS[name] = lambda arguments=arguments: function(**arguments)
+
+    return register
+
+
+def gathered(tensor):
+    both = [torch.empty_like(tensor) for _ in range(2)]
+    dist.all_gather(both, tensor.detach().contiguous())
+    return both
+
+
+def batches(count, rows=6):
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    return torch.randn(count, rows, 5, generator=generator)
+
+
+def build(*first):
+    return nn.Sequential(
+        nn.Sequential(
+            nn.Linear(5, 7), *first, lbd.LearnableDropout(0.3, num_features=7, prior=0.5)
+        ),
+        nn.Sequential(lbd.VariationalLinear(7, 9), nn.Tanh(), lbd.LearnableDropout(0.2, prior=0.4)),
+        nn.Sequential(lbd.VariationalLinear(9, 5, group_sparsity=True)),
+        lbd.LearnableDropout(0.1, prior=0.3),
+        lbd.VariationalLinear(5, 3),
+    )
+
+
+def objective(model, forward, x, **setting):
+    loss = lbd.arm_loss(model, lambda: forward(x).float().square().sum(1), **setting)
+    blocks = getattr(model, "module", model)
+    return loss + lbd.kl_divergence(model, weights={blocks[0][-1]: blocks[1][0]}) / 50
+
+
+def mean_gradients(model, xs, **setting):
+    """What the ranks should agree on, from a model that does not communicate."""
+    model.zero_grad()
+    torch.manual_seed(1)
+    for x in xs:
+        objective(model, model, x, **setting).backward()
+    return [sum(gathered(p.grad)) / 2 for p in model.parameters()]
+
+
+@check()
+def ranks_with_one_seed_draw_different_noise():
+    layers = lbd.LearnableDropout(), lbd.LearnableDropout(learn=False), lbd.VariationalLinear(1, 1)
+    compiled = torch.compile(layers[0], backend="eager", fullgraph=True)
+    for layer in (*layers, compiled):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            noise = layer(torch.ones(4000, 1)).flatten()
+        assert torch.corrcoef(torch.stack(gathered(noise)))[0, 1].abs() < 0.07
+
+
+@check(
+    plain={},
+    inner={"inner": True},
+    find_unused={"find_unused_parameters": True},
+    static={"static_graph": True},
+    compiled={"compiled": True},
+    no_sync={"accumulate": 3},
+    flip={"flip": True},
+    flip_inner={"flip": True, "inner": True, "accumulate": 2},
+    flip_find_unused={"flip": True, "find_unused_parameters": True},
+    flip_static={"flip": True, "static_graph": True},
+    flip_compiled={"flip": True, "compiled": True},
+)
+def ddp(inner=False, compiled=False, accumulate=1, flip=False, **options):
+    model = build(nn.BatchNorm1d(7))
+    twin, wrapper = copy.deepcopy(model), DistributedDataParallel(model, **options)
+    forward = torch.compile(wrapper, backend="aot_eager") if compiled else wrapper
+    optimizer = torch.optim.SGD(lbd.param_groups(wrapper), lr=0.01)
+    # Only rank 0's shapes leave the batch dimension in doubt.
+    for step, xs in enumerate(batches(3 * accumulate, rows=7 - dist.get_rank()).split(accumulate)):
+        setting = {**FLIP, "step": step} if flip else {}
+        state = {name: gathered(x)[0] for name, x in model.state_dict().items()}
+        twin.load_state_dict(state)
+        expected = mean_gradients(twin, xs, **setting)
+        optimizer.zero_grad()
+        torch.manual_seed(1)
+        for i, x in enumerate(xs, 1):
+            with wrapper.no_sync() if i < accumulate else contextlib.nullcontext():
+                objective(model if inner else wrapper, forward, x, **setting).backward()
+        torch.testing.assert_close([p.grad for p in model.parameters()], expected)
+        # As in stock DDP, each step starts from rank 0's statistics and updates them once.
+        torch.testing.assert_close(dict(model.named_buffers()), dict(twin.named_buffers()))
+        optimizer.step()
+    assert all(torch.equal(*gathered(p)) for p in model.parameters())
+
+
+@check(outer={"inner": False}, inner={"inner": True})
+def flips_extra_pass_sees_the_buffers_that_ddp_sent_to_the_ordinary_one(inner):
+    model, seen = nn.Sequential(nn.Linear(5, 5), lbd.LearnableDropout()), []
+    model.register_buffer("mark", torch.zeros(()))
+    model.register_forward_pre_hook(lambda module, _: seen.append(module.mark.item()))
+    wrapper = DistributedDataParallel(model)
+    for i, x in enumerate(batches(4)):
+        model.mark.fill_(dist.get_rank())
+        with wrapper.no_sync() if i % 2 == 0 else contextlib.nullcontext():
+            closure = lambda x=x: wrapper(x).sum()  # noqa: E731
+            lbd.arm_loss(model if inner else wrapper, closure, estimator="flip").backward()
+    assert seen == [0] + [0, 0, dist.get_rank(), dist.get_rank()] * 2
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.unused, self.used = nn.Linear(5, 5), nn.Dropout(0.1), nn.Dropout(0.1)
+
+    def forward(self, x):
+        return self.used(nn.functional.dropout(self.linear(x), self.unused.p, self.training))
+
+
+@check()
+def ddp_is_not_tripped_by_a_dropout_that_is_only_read():
+    model = Attention()
+    lbd.convert(model, "learnable")
+    wrapper = DistributedDataParallel(model)
+    for x in batches(3):
+        wrapper(x).sum().backward()
+    assert torch.equal(*gathered(model.used.keep_logit.grad))
+    with pytest.raises(ValueError, match="Convert a model before"):
+        lbd.convert(wrapper, "variational")
+
+
+def shard(model, shape=(2,), **options):
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    for block in (*model[:3], model):
+        fully_shard(block, mesh=mesh, **options)
+    return model
+
+
+@check(
+    plain={},
+    all_resharded={"reshard_after_forward": True},
+    accumulated={"accumulate": 2},
+    replicated={"shape": (2, 1)},
+    flip={"flip": True},
+    flip_resharded={"flip": True, "reshard_after_forward": True, "accumulate": 2},
+)
+def fsdp(accumulate=1, flip=False, **options):
+    model = build()
+    twin = copy.deepcopy(model)
+    shard(model, **options)
+    optimizers = [torch.optim.SGD(lbd.param_groups(net), lr=0.02) for net in (model, twin)]
+    for step, xs in enumerate(batches(3 * accumulate).split(accumulate)):
+        setting = {**FLIP, "step": step} if flip else {}
+        for parameter, gradient in zip(
+            twin.parameters(), mean_gradients(twin, xs, **setting), strict=True
+        ):
+            parameter.grad = gradient
+        model.zero_grad()
+        torch.manual_seed(1)
+        for i, x in enumerate(xs, 1):
+            model.set_requires_gradient_sync(i == accumulate)
+            objective(model, model, x, **setting).backward()
+        norms = [whole(clip_grad_norm_(net, 1.0)) for net in (model, twin)]
+        torch.testing.assert_close(*norms)
+        gradients = [[whole(p.grad) for p in net.parameters()] for net in (model, twin)]
+        torch.testing.assert_close(*gradients)
+        for optimizer in optimizers:
+            optimizer.step()
+        torch.testing.assert_close(lbd.kl_divergence(model), lbd.kl_divergence(twin))
+    assert drop_rates(model) == pytest.approx(drop_rates(twin))
+    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    torch.testing.assert_close(state, dict(twin.state_dict()))
+
+
+@check(plain={}, float32_reduction={"reduce_dtype": torch.float32})
+def fsdp_in_bfloat16(**options):
+    twin = build().bfloat16()
+    model = copy.deepcopy(twin).float()
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, **options)
+    careless = shard(build(), mp_policy=policy)
+    keep_float32(shard(model, mp_policy=policy))
+    keep_float32(model)
+    seen = set()
+
+    def note(module, args):
+        seen.update((name, p.dtype) for name, p in module.named_parameters(recurse=False))
+
+    for layer in (model[0][1], model[1][0], model[3], model[4]):
+        layer.register_forward_pre_hook(note)
+    for x in batches(2):
+        for net in (model, twin):
+            net.zero_grad()
+            torch.manual_seed(1)
+            loss = lbd.arm_loss(net, lambda: net(x.bfloat16()).float().square().sum(1))  # noqa: B023
+            (loss + lbd.kl_divergence(net) / 50).backward()
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            a, b = gathered(theirs.grad.float())
+            assert (2 * whole(ours.grad) - a - b).norm() < 0.01 * (a.norm() + b.norm())
+    wide, narrow = ["keep_logit", "log_sigma2"], ["weight", "bias"]
+    assert seen == {(n, torch.float32) for n in wide} | {(n, torch.bfloat16) for n in narrow}
+
+    with pytest.warns(UserWarning, match="keep_float32") as caught:
+        careless(x).sum().backward()
+    assert {name for name in wide for warning in caught if name in str(warning.message)} == {*wide}
+    with pytest.raises(RuntimeError, match="straight after fully_shard"):
+        keep_float32(careless)
+    with pytest.raises(ValueError, match="unwrapped copy"):
+        lbd.revert(model)
+
+
+@check(
+    first={"order": "first"},
+    later={},
+    inner={"order": "inner"},
+    static={"static_graph": True},
+    unused={"find_unused_parameters": True},
+)
+def the_tuner(order="later", **options):
+    """It is built before the wrapper, on it, or on what it wraps."""
+    model, held_out = build(nn.BatchNorm1d(7)), list(batches(2, rows=5 + dist.get_rank()))
+
+    def make(own):
+        return lbd.RateTuner(
+            own, lambda x: ddp(x).square().sum(1), held_out, total_steps=4, every=1
+        )
+
+    tuner = make(model) if order == "first" else None
+    ddp = DistributedDataParallel(model, **options)
+    tuner = tuner or make(model if order == "inner" else ddp)
+    optimizer = torch.optim.AdamW(ddp.parameters(), lr=0.05, weight_decay=1)
+    for step, x in enumerate(batches(6)):
+        before = drop_rates(model)
+        optimizer.zero_grad()
+        ddp(x).square().mean().backward()
+        optimizer.step()
+        statistics = model[0][1].running_mean.clone()
+        tuner.step()
+        assert (drop_rates(model) == before) == (step >= 4)
+        assert torch.equal(model[0][1].running_mean, statistics) or order != "later"
+        assert ddp.require_backward_grad_sync
+        assert all(torch.equal(*gathered(parameter)) for parameter in model.parameters())
+
+
+@check()
+def the_tuner_refuses_fsdp():
+    model = fully_shard(build(), mesh=init_device_mesh("cpu", (2,)))
+    with pytest.raises(ValueError, match="Use DDP"):
+        lbd.RateTuner(model, model, list(batches(1)), total_steps=1)
+
+
+@check()
+def the_trainers_tune():
+    import conftest  # noqa: F401
+    import test_tuner_in_trainers as own
+
+    trainer = own.hugging_face(sys.argv[1], ddp_backend="gloo", save_strategy="no")
+    trainer.train()
+    module = own.Module()
+    own.fit(module, devices=2, strategy="ddp")
+    for model in (trainer.model, module):
+        rates = torch.tensor([*drop_rates(model).values()])
+        assert torch.equal(*gathered(rates))
+        assert rates.max() - rates.min() < 1e-6
+        assert abs(rates[0] - 0.1) > 1e-3
+
+
+@check()
+def the_hugging_face_trainer():
+    import conftest  # noqa: F401
+    import test_trainers
+
+    def gradients(cls, **options):
+        torch.manual_seed(0)
+        model = test_trainers.models.gpt2()
+        lbd.convert(model, "learnable")
+        arguments = {"max_steps": 2, "max_grad_norm": 0, "learning_rate": 0, "ddp_backend": "gloo"}
+        trainer = test_trainers.trainer_for(model, "words", sys.argv[1], cls, options, **arguments)
+        found = test_trainers.gradients_in(trainer)
+        assert isinstance(trainer.model_wrapped, DistributedDataParallel)
+        return test_trainers.split(found)
+
+    weights, rates = gradients(test_trainers.Trainer, rate_lr=0)
+    torch.testing.assert_close(weights, gradients(test_trainers.hf.Trainer)[0])
+    assert len(rates) == 5
+    assert all(torch.equal(*gathered(gradient)) for gradient in rates.values())
+
+
+@check()
+def lightning():
+    import test_trainers
+
+    model, data = test_trainers.Module(), torch.utils.data.DataLoader(torch.randn(24, 5), 4)
+    options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "log_every_n_steps": 1}
+    trainer = test_trainers.lightning.Trainer(
+        max_epochs=1, gradient_clip_val=1, **options, **test_trainers.QUIET
+    )
+    trainer.fit(model, data)
+    assert torch.equal(*gathered(model.net[1].keep_logit))
+    assert trainer.callback_metrics["drop_rate"] == model.net[1].drop_prob != 0.3
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("error", category=UserWarning, module="lbd")
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    faults = {}
+    for name, run in CHECKS.items():
+        torch.manual_seed(0)
+        try:
+            run()
+            faults[name] = ""
+        except BaseException:
+            faults[name] = traceback.format_exc()
+        Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(faults))
+    dist.destroy_process_group()

@@ -1,0 +1,107 @@
+"""Tools that trace or intercept torch calls get registered ops in place of raw pointers."""
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
+
+import lbd
+from lbd_kernels import _layout
+from lbd_kernels._dropout import picking as _picking
+from lbd_kernels._dropout import registered as _ops
+from lbd_kernels._dropout import tokens as _tokens
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture
+def model():
+    torch.compiler.reset()
+    return nn.Sequential(
+        nn.Conv2d(2, 4, 1),
+        lbd.LearnableDropout(0.3, num_features=4, dim=1),
+        nn.Tanh(),
+        lbd.LearnableDropout2d(0.2),
+        lbd.LearnableDropout(0.2, learn=False),
+        nn.Flatten(),
+    )
+
+
+def step(model, loss_of):
+    torch.manual_seed(1)
+    loss = loss_of()
+    return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+
+@pytest.mark.parametrize(("backend", "dynamic"), [("aot_eager", True), ("inductor", False)])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_whole_graph_gives_the_eager_gradients(model, backend, dynamic, memory_format):
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+    x = torch.randn(5, 2, 3, 6).to(memory_format=memory_format)
+    with torch._inductor.config.patch(fallback_random=True):
+        actual = step(model, lambda: compiled(x).sin().mean())
+    assert model[3].feature_count == 4
+    torch.testing.assert_close(actual, step(model, lambda: model(x).sin().mean()))
+
+
+def test_two_compiled_calls_draw_different_masks():
+    drop = lbd.LearnableDropout(0.5, learn=False)
+    first, second = torch.compile(lambda x: (drop(x), drop(x)), fullgraph=True)(torch.ones(200))
+    assert not torch.equal(first, second)
+
+
+def test_a_dispatch_mode_changes_nothing(model):
+    x = torch.randn(5, 2, 3, 6)
+    with FlopCounterMode(display=False):
+        actual = step(model, lambda: model(x).sin().mean())
+    torch.testing.assert_close(actual, step(model, lambda: model(x).sin().mean()), rtol=0, atol=0)
+
+
+def test_make_fx_records_the_op():
+    drop = lbd.LearnableDropout(0.5, learn=False)
+    graph = make_fx(drop)(torch.ones(200))
+    assert set(graph(torch.full((200,), 3.0)).tolist()) == {0, 6}
+
+
+def test_the_registered_ops_are_well_formed():
+    x, logit, key = torch.randn(3, 4, 5).transpose(1, 2), torch.randn(4), torch.tensor(7)
+    layout = _ops.pack(_layout.make_plan(x.shape, x.stride(), (4,), False).layout)
+    flips, gap, narrow = torch.tensor([0, -1, 45]), torch.randn(3), x.bfloat16()
+    forward = narrow, logit, key, layout, [False], flips, "gelu", logit.clone(), 2, x
+    evidence, fused = ("flip", gap, flips, gap.abs()), ("gelu", logit.clone(), 2)
+    backward = x.contiguous(), narrow, logit, key, layout, [True] * 3, *evidence, *fused
+    for op, arguments in (
+        (_ops._forward_op, (x, logit, key, layout, [False, True], None, None, None, 0, None)),
+        (_ops._forward_op, forward),
+        (_ops._backward_op, backward),
+        (_picking._pick_op, (x, torch.tensor([[3, -1, 19], [5, 0, 2**23]]), layout, *fused)),
+        (_tokens.delivered, (torch.ones(2, 5),)),
+    ):
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("way", ["arm", "flip", "by hand"])
+def test_compiling_a_whole_arm_objective_keeps_its_gradient(model, way):
+    x = torch.randn(5, 2, 3, 6)
+
+    def objective():
+        if way != "by hand":
+            return lbd.arm_loss(model, lambda: model(x).sin().sum(1), estimator=way)
+        *branches, token = lbd.functional.dropout_pair(model(x), model[3].keep_logit)
+        return lbd.functional.pair_loss(*(y.sin().sum(1) for y in branches), [token])
+
+    compiled = torch.compile(objective, backend="aot_eager")
+    torch.testing.assert_close(step(model, compiled), step(model, objective))
+
+
+def test_a_tensor_subclass(model):
+    class Tagged(torch.Tensor):
+        pass
+
+    x = torch.randn(5, 2, 3, 6)
+    actual, expected = (
+        step(model, lambda x=x: lbd.arm_loss(model, lambda: model(x).sin().sum(1)))[1]
+        for x in (x.as_subclass(Tagged), x)
+    )
+    assert all(map(torch.equal, actual, expected))

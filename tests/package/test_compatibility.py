@@ -1,0 +1,160 @@
+"""What a release has promised to later ones.
+
+The .pt files in tests/data were written by earlier commits: never regenerate one.
+"""
+
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import lbd
+from tests.stored_models import Net
+
+DATA = Path(__file__).parents[1] / "data"
+PROMISED = json.loads((DATA / "signatures.json").read_text())
+MODULES = [
+    "lbd",
+    "lbd.baselines",
+    "lbd.functional",
+    "lbd.integrations",
+    "lbd.integrations.huggingface",
+    "lbd.metrics",
+    "lbd.plot",
+    "lbd.sklearn",
+    "lbd_kernels.reference",
+]
+
+
+def parameters(value):
+    """Return a callable's parameters as source, such as "x, *, dim=-1"; otherwise None."""
+    if not callable(value):
+        return None
+    signature = inspect.signature(value)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(inspect.Signature(bare))[1:-1]
+
+
+def public_surface():
+    found = {}
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            found[path] = parameters(value)
+            ours = [base for base in getattr(value, "__mro__", ()) if base.__module__[:3] == "lbd"]
+            for member in sorted({m for base in ours for m in vars(base) if m[0] != "_"}):
+                attribute = inspect.getattr_static(value, member)
+                if isinstance(attribute, property) or inspect.isfunction(attribute):
+                    found[f"{path}.{member}"] = parameters(attribute)
+    return found
+
+
+def split_at_star(text):
+    source = text.split(", ")
+    star = next((i for i, p in enumerate(source) if p[:1] == "*"), len(source))
+    return source[:star], set(source[star:]) - {"*"}
+
+
+def accepts_old_calls(old, new):
+    """Whether the old parameters stand as they did, and each new one is an optional keyword."""
+    if old is None or new is None:
+        return old == new
+    (before, old_keywords), (now, keywords) = map(split_at_star, (old, new))
+    return (
+        before == now
+        and old_keywords <= keywords
+        and all("=" in p for p in keywords - old_keywords)
+    )
+
+
+def test_the_rule_for_signatures():
+    assert accepts_old_calls("x, p=0.5", "x, p=0.5, *, dim=1")
+    for new in ("x, p=0.1", "x, *, p=0.5", "x, p=0.5, dim=1", "x, p=0.5, *, dim", "x"):
+        assert not accepts_old_calls("x, p=0.5", new)
+
+
+def test_public_signatures_only_grow():
+    now = public_surface()
+    assert now.keys() >= PROMISED.keys(), "A public name has gone."
+    assert [name for name, old in PROMISED.items() if not accepts_old_calls(old, now[name])] == []
+    assert now == PROMISED, "Add what is new to signatures.json, so that it is guarded too."
+
+
+def test_nothing_else_is_public():
+    public = {name for name in vars(lbd) if not name.startswith("_")}
+    assert public - {"sklearn"} == set(lbd.__all__)
+
+
+LAYERS = {
+    "shared rate": (lambda: lbd.LearnableDropout(0.1), (2, 3)),
+    "per feature": (lambda: lbd.LearnableDropout(0.1, num_features=3), (2, 3)),
+    "frozen": (lambda: lbd.LearnableDropout(0.1, learn=False), (2, 3)),
+    "dropout1d": (lambda: lbd.LearnableDropout1d(0.1, num_features=3), (2, 3, 2)),
+    "dropout2d": (lambda: lbd.LearnableDropout2d(0.1), (2, 3, 2, 2)),
+    "dropout3d": (lambda: lbd.LearnableDropout3d(0.1, num_features=3), (2, 3, 1, 2, 2)),
+    "linear": (lambda: lbd.VariationalLinear(3, 4), (2, 3)),
+    "groups": (lambda: lbd.VariationalLinear(3, 4, bias=False, group_sparsity=True), (2, 3)),
+    "conv1d": (lambda: lbd.VariationalConv1d(3, 2, 2), (2, 3, 3)),
+    "conv2d": (lambda: lbd.VariationalConv2d(3, 2, 2), (2, 3, 2, 2)),
+}
+
+
+def behaviour(model, x):
+    rates = lbd.integrations.drop_rates(model)
+    return {"output": model.eval()(x), "kl": lbd.kl_divergence(model), "rates": rates}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_stored_checkpoint_of_each_layer_opens(name):
+    stored, layer = torch.load(DATA / "layers.pt")[name], LAYERS[name][0]()
+    layer.load_state_dict(stored["state_dict"])
+    torch.testing.assert_close(behaviour(layer, stored["input"]), stored["behaviour"])
+
+
+def test_a_stored_conversion_opens():
+    stored, model = torch.load(DATA / "layers.pt")["converted"], Net()
+    model.load_state_dict(stored["state_dict"], strict=False)
+    lbd.load_conversion(model, DATA / "conversion-format-1.pt")
+    torch.testing.assert_close(dict(model.state_dict()), stored["state_dict"], rtol=0, atol=0)
+    torch.testing.assert_close(behaviour(model, stored["input"]), stored["behaviour"])
+    assert (model.fixed.p, model.fixed.keep_logit, model.linear.threshold) == (0.4, None, 1)
+    assert (model.conv.inserted_dropout.dim, model.dropout_call_0.batch_dim) == (1, None)
+
+
+@pytest.fixture
+def pickled():
+    return torch.load(DATA / "pickled-format-1.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("name", ["converted", "encoder", "layers", "tuned"])
+def test_a_whole_pickled_model_opens_and_draws_the_same_noise(pickled, name):
+    stored = pickled[name]
+    model, x = stored["model"], stored["input"]
+    torch.testing.assert_close(dict(model.state_dict()), stored["state_dict"], rtol=0, atol=0)
+    torch.testing.assert_close(behaviour(model, x), stored["behaviour"])
+    torch.manual_seed(1)
+    torch.testing.assert_close(model.train()(x), stored["noisy"])
+
+
+@pytest.mark.parametrize("name", ["converted", "encoder"])
+def test_a_pickled_conversion_reverts(pickled, name):
+    model = pickled[name]["model"]
+    lbd.revert(model)
+    assert not [m for m in model.modules() if type(m).__module__.startswith("lbd")]
+
+
+def test_a_new_tuner_takes_over_the_rates_that_a_pickled_model_left_frozen(pickled):
+    model = pickled["tuned"]["model"]
+    before = model[1].drop_prob
+    held_out = [(torch.randn(30, 4),)]
+    lbd.RateTuner(model, lambda batch: model(batch[0]).sum(1), held_out, total_steps=4).step()
+    assert model[1].drop_prob != before
+
+
+def test_a_pickled_prediction_and_estimator_open(pickled):
+    prediction, fitted = pickled["prediction"], pickled["estimator"]
+    torch.testing.assert_close(prediction["result"].probs, prediction["probs"])
+    torch.testing.assert_close(fitted["estimator"].predict_proba(fitted["input"]), fitted["probs"])
