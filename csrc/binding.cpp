@@ -1,12 +1,13 @@
 // lbd_kernels._C: the CPU kernels behind CPython's limited API.
 //
 // Nothing here includes or links torch, so one binary serves every torch and Python version.
-// Tensors arrive as addresses, which cannot be checked: the ops of lbd_kernels vouch for them.
+// Tensors arrive as addresses, which cannot be checked: lbd_kernels/_gate.py vouches for them.
 #include <Python.h>
 
 #include <new>
 
 #include "cpu/driver.h"
+#include "cpu/flips.h"
 
 namespace {
 
@@ -35,23 +36,7 @@ class Arguments {
   T* address() {
     return static_cast<T*>(PyLong_AsVoidPtr(object()));
   }
-  Layout layout() {
-    PyObject* tuple = object();
-    const auto item = [&](int i) { return int64_t(PyLong_AsLongLong(PyTuple_GetItem(tuple, i))); };
-    return {item(0), item(1), item(2), item(3), item(4), item(5)};
-  }
-
-  Fused fused() {
-    PyObject* tuple = object();
-    if (tuple == Py_None) return {};
-    PyObject* items[5];
-    for (int i = 0; i < 5; ++i) {
-      if (!(items[i] = PyTuple_GetItem(tuple, i))) return {};
-    }
-    Arguments a(items, 5);
-    return {Activation(a.integer()), a.address<float>(), a.integer(), a.integer(),
-            a.address<void>()};
-  }
+  uint64_t key() { return uint64_t(integer()); }  // An int, or a tensor that holds one.
 
  private:
   PyObject* const* next_;
@@ -90,43 +75,44 @@ class Call {
   ParallelFor parallel_for_;
 };
 
-// The arguments that lead a dropout call, in their order.
-struct DropoutCall {
-  explicit DropoutCall(Arguments& arguments)
-      : call(arguments),
-        layout(arguments.layout()),
-        dtype(arguments.dtype()),
-        output_dtype(arguments.dtype()),
-        key(arguments.address<uint64_t>()),
-        logits(arguments.object()) {}
+// The arguments that lead a dropout call, in their order. They are the same for a whole form.
+struct DropoutForm {
+  explicit DropoutForm(Arguments& a)
+      : call(a),
+        layout{a.integer(), a.integer(), a.integer(), a.integer(), a.integer(), a.integer()},
+        dtype(a.dtype()),
+        output_dtype(a.dtype()),
+        fused{Activation(a.integer()), nullptr, a.integer(), a.integer(), nullptr} {}
 
-  // Calls body(executor, noise).
+  // Calls body(executor, noise). A frozen rate's logit is a float, in place of an address.
   template <class Body>
-  PyObject* run(Body body) const {
-    // A frozen rate comes as a float, in place of the logits' address.
+  PyObject* run(uint64_t key, PyObject* logits, Body body) const {
     const bool frozen = PyFloat_Check(logits);
     const float fixed_logit = frozen ? float(PyFloat_AsDouble(logits)) : 0.0f;
     const float* keep_logit = frozen ? &fixed_logit : static_cast<float*>(PyLong_AsVoidPtr(logits));
     return call.run(layout.numel, [&](const Executor& executor) {
       const std::vector<float> keep = keep_probs(keep_logit, layout.features);
-      body(executor, Noise{*key, keep.data()});
+      body(executor, Noise{key, keep.data()});
     });
   }
 
   Call call;
   Layout layout;
   Dtype dtype, output_dtype;
-  const uint64_t* key;
-  PyObject* logits;
+  Fused fused;
 };
 
 PyObject* dropout_forward(PyObject*, PyObject* const* items, Py_ssize_t count) {
   Arguments a(items, count);
-  const DropoutCall call(a);
-  Forward job{call.layout,       call.dtype,           call.output_dtype,
+  const DropoutForm form(a);
+  const uint64_t key = a.key();
+  PyObject* logits = a.object();
+  Forward job{form.layout,       form.dtype,           form.output_dtype,
               Noise{},           a.address<void>(),    a.address<void>(),
-              a.address<void>(), a.address<int64_t>(), a.fused()};
-  return call.run([&](const Executor& executor, const Noise& noise) {
+              a.address<void>(), a.address<int64_t>(), form.fused};
+  job.fused.bias = a.address<float>();
+  job.fused.residual = a.address<void>();
+  return form.run(key, logits, [&](const Executor& executor, const Noise& noise) {
     job.noise = noise;
     forward(executor, job);
   });
@@ -134,36 +120,47 @@ PyObject* dropout_forward(PyObject*, PyObject* const* items, Py_ssize_t count) {
 
 PyObject* dropout_backward(PyObject*, PyObject* const* items, Py_ssize_t count) {
   Arguments a(items, count);
-  const DropoutCall call(a);
+  const DropoutForm form(a);
+  const Estimator estimator = Estimator(a.integer());
+  const uint64_t key = a.key();
+  PyObject* logits = a.object();
+  Backward job{form.layout,
+               form.dtype,
+               form.output_dtype,
+               Noise{},
+               a.address<void>(),
+               a.address<void>(),
+               a.address<void>(),
+               {estimator, a.address<float>(), a.address<int64_t>(), a.address<float>()},
+               form.fused};
+  job.fused.bias = a.address<float>();
   float* grad_logit = a.address<float>();
   float* grad_bias = a.address<float>();
-  Backward job{
-      call.layout,
-      call.dtype,
-      call.output_dtype,
-      Noise{},
-      a.address<void>(),
-      a.address<void>(),
-      a.address<void>(),
-      {Estimator(a.integer()), a.address<float>(), a.address<int64_t>(), a.address<float>()},
-      a.fused()};
-  return call.run([&](const Executor& executor, const Noise& noise) {
+  return form.run(key, logits, [&](const Executor& executor, const Noise& noise) {
     job.noise = noise;
     backward(executor, job, grad_logit, grad_bias);
   });
+}
+
+PyObject* picking(PyObject*, PyObject* const* items, Py_ssize_t count) {
+  Arguments a(items, count);
+  const DropoutForm form(a);
+  Forward job{form.layout, form.dtype, form.output_dtype, Noise{},   a.address<void>(),
+              nullptr,     nullptr,    nullptr,           form.fused};
+  job.fused.bias = a.address<float>();
+  const Draw* draws = a.address<Draw>();
+  int64_t* entries = a.address<int64_t>();
+  float* weights = a.address<float>();
+  return form.call.run(0, [&](const Executor&) { pick_flips(job, draws, entries, weights); });
 }
 
 template <void (*operation)(const Executor&, const Sample&)>
 PyObject* sampling(PyObject*, PyObject* const* items, Py_ssize_t count) {
   Arguments a(items, count);
   const Call call(a);
-  const uint64_t* key = a.address<uint64_t>();
-  Sample job{a.integer(),       a.dtype(),         a.dtype(),        0,
-             a.address<void>(), a.address<void>(), a.address<void>()};
-  return call.run(job.numel, [&](const Executor& executor) {
-    job.key = *key;
-    operation(executor, job);
-  });
+  const Sample job{a.integer(),       a.dtype(),         a.dtype(),        a.key(),
+                   a.address<void>(), a.address<void>(), a.address<void>()};
+  return call.run(job.numel, [&](const Executor& executor) { operation(executor, job); });
 }
 
 PyObject* variational_kl(PyObject*, PyObject* const* items, Py_ssize_t count) {
@@ -173,7 +170,10 @@ PyObject* variational_kl(PyObject*, PyObject* const* items, Py_ssize_t count) {
                a.address<void>(), a.address<float>(), a.address<float>(),
                a.address<float>()};
   float* total = a.address<float>();
-  return call.run(job.numel, [&](const Executor& executor) { *total = kl(executor, job); });
+  const bool add = a.integer();
+  return call.run(job.numel, [&](const Executor& executor) {
+    *total = (add ? *total : 0.0f) + kl(executor, job);
+  });
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -196,6 +196,7 @@ PyCFunction fast(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t))
 PyMethodDef methods[] = {
     {"dropout_forward", fast(dropout_forward), METH_FASTCALL, nullptr},
     {"dropout_backward", fast(dropout_backward), METH_FASTCALL, nullptr},
+    {"pick_flips", fast(picking), METH_FASTCALL, nullptr},
     {"sample_forward", fast(sampling<sample_forward>), METH_FASTCALL, nullptr},
     {"sample_backward", fast(sampling<sample_backward>), METH_FASTCALL, nullptr},
     {"variational_kl", fast(variational_kl), METH_FASTCALL, nullptr},

@@ -12,17 +12,15 @@ and channels-last tensors need no copy. Element ``p`` belongs to example
 An entry's number is its position in the noise.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
 class Layout(NamedTuple):
-    """The numbers above, in the order of ``csrc/common/layout.h``, and the tensors' strides."""
+    """The numbers above, in the order of ``csrc/common/layout.h``, and the same by dimension."""
 
     numel: int
     features: int
@@ -30,14 +28,20 @@ class Layout(NamedTuple):
     examples: int
     example_stride: int
     channels: int  # 0 for element masks
+    shape: tuple[int, ...]
     strides: tuple[int, ...]
+    order: tuple[int, ...]  # The dimensions in memory, outermost first.
+    logit_sizes: tuple[int, ...]  # The shape, with 1 where the logits do not vary.
+    batch_dim: int
 
+    @property
+    def mask_sizes(self) -> tuple[int, ...]:
+        return self.shape[:2] + (1,) * (len(self.shape) - 2) if self.channels else self.shape
 
-class Plan(NamedTuple):
-    layout: Layout
-    # Set when the logits vary along several dimensions: the shape to expand them to, and the
-    # permutation that then puts them in memory order.
-    rearrange: tuple[tuple[int, ...], tuple[int, ...]] | None
+    @property
+    def row_length(self) -> int:
+        """The number of mask entries that an example has."""
+        return self.numel and (self.channels or self.numel // self.examples)
 
 
 def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
@@ -59,10 +63,14 @@ def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...
     return tuple(strides)
 
 
-def make_plan(
-    shape: tuple[int, ...], strides: tuple[int, ...], logit_shape: tuple[int, ...], channels: bool
-) -> Plan:
-    """Plan a sweep over a tensor. ``logit_shape`` broadcasts against ``shape``.
+def make_layout(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    logit_shape: Sequence[int] = (),
+    channels: bool = False,
+    batch_dim: int = 0,
+) -> Layout:
+    """Lay out a sweep over a tensor. ``logit_shape`` broadcasts against ``shape``.
 
     With ``channels``, dimensions 0 and 1 are the examples and the channels, and the logits vary
     along no other.
@@ -89,41 +97,27 @@ def make_plan(
         span = order[varying[0] : varying[-1] + 1] if varying else []
         inner = dense[span[-1]] if span else 1
 
-    layout = Layout(
+    return Layout(
         numel=math.prod(shape),
         features=math.prod([shape[d] for d in span]),
         inner=inner,
-        examples=shape[0] if rank else 1,
-        example_stride=dense[0] if rank else 1,
+        examples=shape[batch_dim] if rank else 1,
+        example_stride=dense[batch_dim] if rank else 1,
         channels=shape[1] if channels else 0,
+        shape=tuple(shape),
         strides=dense,
+        order=tuple(order),
+        logit_sizes=tuple([shape[d] if d in span else 1 for d in range(rank)]),
+        batch_dim=batch_dim,
     )
-    if len(span) <= 1:
-        return Plan(layout, None)
-    expanded = tuple([shape[d] if d in span else 1 for d in range(rank)])
-    return Plan(layout, (expanded, tuple(order)))
 
 
-cached_plan = functools.lru_cache(maxsize=4096)(make_plan)
+def to_memory_order(tensor: Tensor, layout: Layout) -> Tensor:
+    """Flatten a tensor that has the layout's rank."""
+    return tensor.permute(layout.order).reshape(tensor.numel())
 
 
-def own_layout(tensor: Tensor, traced: bool) -> Layout:
-    """Plan a sweep without logits, in the tensor's own order in memory."""
-    return (make_plan if traced else cached_plan)(tensor.shape, tensor.stride(), (), False).layout
-
-
-def empty(like: Tensor, layout: Layout) -> Tensor:
-    return like.new_empty_strided(like.shape, layout.strides)
-
-
-def conform(tensor: Tensor, layout: Layout) -> Tensor:
-    """Return ``tensor`` with the layout's order in memory, copying only if it has another."""
-    strides = tensor.stride()
-    if strides and strides == layout.strides:
-        return tensor
-    # A lazily negated view, z.conj().imag, can look dense only if it has one element.
-    dimensions = zip(strides, layout.strides, tensor.shape, strict=True)
-    if not tensor.is_neg() and all(a == b or size == 1 for a, b, size in dimensions):
-        return tensor
-    with torch.no_grad():
-        return empty(tensor, layout).copy_(tensor)
+def from_memory_order(flat: Tensor, sizes: Sequence[int], layout: Layout) -> Tensor:
+    """Undo :func:`to_memory_order`, for a tensor of these sizes."""
+    order = layout.order
+    return flat.reshape([sizes[d] for d in order]).permute([*map(order.index, range(len(order)))])

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from lbd_kernels._backends import choice as _dispatch
+from lbd_kernels._backends import choice
 from lbd_kernels._backends.cuda.backend import CudaBackend
-from lbd_kernels._dropout import shortcut as _shortcut
+from lbd_kernels._dropout import plan
+from lbd_kernels._variational import sampling
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
@@ -52,10 +53,17 @@ def import_torchvision():
 import_torchvision()
 
 
+def forget_plans():
+    """A plan holds a backend's kernels, and tests swap backends."""
+    for cache in (plan.plan_for, plan.plan_of, sampling._cached_plan, choice.bind):
+        cache.cache_clear()
+
+
 @pytest.fixture(autouse=True)
 def _fresh_start():
-    _shortcut.plan.cache_clear()  # A plan names a backend, and tests swap those.
     torch.manual_seed(0)
+    yield
+    forget_plans()
 
 
 def missing(reason):
@@ -106,10 +114,10 @@ def _load(request, monkeypatch):
     if name not in INSTRUCTION_SETS:
         if name == "triton" and not importlib.util.find_spec("triton"):
             missing("Triton is not installed")
-        return _dispatch.load(name)
+        return choice.load(name)
     try:
-        _dispatch.load("cpu")
-    except _dispatch.Unavailable as error:
+        choice.load("cpu")
+    except choice.Unavailable as error:
         missing(str(error))
     from lbd_kernels._backends import cpu
 
@@ -125,7 +133,8 @@ def _load(request, monkeypatch):
 
 def _force(request, monkeypatch):
     backend = _load(request, monkeypatch)
-    monkeypatch.setattr(_dispatch, "select", lambda device, dtype: (request.param, backend))
+    monkeypatch.setattr(choice, "select", lambda *call: (request.param, backend))
+    forget_plans()
     on_gpu = request.param in ("triton", "cuda") and torch.cuda.is_available()
     return torch.device("cuda" if on_gpu else "cpu")
 

@@ -1,4 +1,4 @@
-"""The calls whose kernels are audited. Their tensors are large, and hold no memory."""
+"""The calls whose kernels are audited. Their tensors hold no memory."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,15 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lbd_kernels import KL_CONSTANTS, KlForm, SampleForm
 from lbd_kernels._backends import Backend
-from lbd_kernels._dropout.options import Evidence, Fused
-from lbd_kernels._layout import make_plan
-from lbd_kernels.reference.variational import KL_CONSTANTS
+from lbd_kernels._dropout.form import BOTH, FLIPPED, ORDINARY, Wanted, make_form
 
 # Modelled, not timed. An H100's peak is 132 x 128 lanes at 1.98 GHz, over 3.35 TB/s of memory.
 PER_BYTE = 10
 _WIDE, _NARROW = torch.float32, torch.bfloat16
 _TOKENS, _ODD, _HUGE = (8192, 4096), (8191, 4099), (2**19 + 16, 4096)
+_BERT = (32, 128, 768)
+_META, _KEY = torch.device("meta"), 2**40
 
 
 class Case(NamedTuple):
@@ -52,23 +53,25 @@ def _dropout(
     x = _empty(*shape, dtype=dtype)
     if channels == "last":
         x = x.contiguous(memory_format=torch.channels_last)
-    y, key, examples = x.to(residual or dtype), _empty(dtype=torch.int64), len(x)
-    logit_shape = (shape[1],) + (1,) * (x.dim() - 2) if rates == "each" else ()
-    layout = make_plan(shape, x.stride(), logit_shape, bool(channels)).layout
-    logit, bias = _empty(layout.features), _empty(shape[1]) if residual else None
+    y, examples, dim = x.to(residual or dtype), len(x), 1 if channels else x.dim() - 1
+    logit_shape = (shape[dim],) + (1,) * (x.dim() - 1 - dim) if rates == "each" else ()
+    fused = activation, dim if residual else None, residual
+    given = None if rates == "frozen" else logit_shape
+    form = make_form(shape, x.stride(), dtype, _META, given, bool(channels), 0, *fused)
+    logit, bias = _empty(form.layout.features), _empty(shape[dim]) if residual else None
     entries = _empty(examples, dtype=torch.int64) if flips or estimator == "flip" else None
-    fused = Fused(activation, bias, 1, y if residual else None) if activation or residual else None
-    aligned = not channels or (shape[1] if channels == "last" else layout.inner) % 8 == 0
+    aligned = not channels or (shape[1] if channels == "last" else form.layout.inner) % 8 == 0
 
     def forward(backend: Backend) -> None:
-        given = 2.0 if rates == "frozen" else logit
-        backend.dropout_forward(x, given, key, layout, y, y if pair else None, entries, fused)
+        kernel = backend.dropout_forward(form, BOTH if pair else FLIPPED if flips else ORDINARY)
+        others = y if pair else None, bias, y if residual else None, entries
+        kernel(_KEY, 2.0 if form.frozen else logit, x, y, *others)
 
     def backward(backend: Backend) -> None:
         gap = None if estimator == "one-pass" else _empty(examples)
-        evidence = Evidence(str(estimator), gap, entries, None if entries is None else gap)
-        before = fused and fused._replace(residual=None)
-        backend.dropout_backward(y, x, logit, key, layout, evidence, x, logit, bias, before)
+        wanted = Wanted(True, True, bias is not None, str(estimator), gap is not None)
+        second = gap, entries, None if entries is None else gap
+        backend.dropout_backward(form, wanted)(_KEY, logit, y, x, bias, *second, x, logit, bias)
 
     if estimator:
         return Case(backward, x.numel(), x.itemsize + y.itemsize, x.itemsize, aligned)
@@ -77,28 +80,36 @@ def _dropout(
 
 
 def _sampling(backward: bool, numel: int, dtype: torch.dtype, variance: torch.dtype) -> Case:
-    x, v, key = _empty(numel, dtype=dtype), _empty(numel, dtype=variance), _empty(dtype=torch.int64)
+    x, v = _empty(numel, dtype=dtype), _empty(numel, dtype=variance)
     out = v if backward else x
 
     def call(backend: Backend) -> None:
-        (backend.sample_backward if backward else backend.sample_forward)(x, v, key, out)
+        backend.sample(SampleForm(numel, _META, dtype, variance), backward)(_KEY, x, v, out)
 
     return Case(call, numel, x.itemsize + v.itemsize, out.itemsize)
 
 
-def _kl(numel: int, dtype: torch.dtype, gradients: bool = True) -> Case:
-    weight, wide = _empty(numel, dtype=dtype), _empty(numel)
+def _kl(numel: int, dtype: torch.dtype, gradients: bool = True, layers: int = 1) -> Case:
+    weights, wide = [_empty(numel, dtype=dtype)] * layers, [_empty(numel)] * layers
     both = (wide, wide) if gradients else (None, None)
 
     def call(backend: Backend) -> None:
-        backend.variational_kl(weight, wide, KL_CONSTANTS["2016"], _empty(), *both)
+        kernel = backend.variational_kl(KlForm((numel,) * layers, _META, dtype), gradients)
+        kernel(weights, wide, KL_CONSTANTS["2016"], _empty(), *both)
 
-    return Case(call, numel, weight.itemsize + 4, 8 * gradients)
+    return Case(call, numel * layers, dtype.itemsize + 4, 8 * gradients)
 
 
 _IMAGES, _ODD_IMAGES, _SMALL_IMAGES = (256, 72, 56, 56), (256, 75, 56, 56), (2048, 512, 7, 7)
 # In bfloat16 with one learned rate, unless they say otherwise.
 CASES = {
+    "32 x 128 x 768, forward, frozen": _dropout(None, _BERT, rates="frozen", budget=25),
+    "32 x 128 x 768, forward": _dropout(None, _BERT, budget=25),
+    "32 x 128 x 768, forward, rate per feature": _dropout(None, _BERT, rates="each"),
+    "32 x 128 x 768, one pass": _dropout("one-pass", _BERT),
+    "32 x 128 x 768, ARM, rate per feature": _dropout("arm", _BERT, rates="each"),
+    "32 x 128 x 768, one pass, bias": _dropout("one-pass", _BERT, residual=_NARROW),
+    "32 x 256 x 14 x 14, channels": _dropout("arm", (32, 256, 14, 14), channels="first"),
     "forward, frozen": _dropout(rates="frozen", budget=20),
     "forward": _dropout(budget=20),
     "forward, odd width, rate per feature": _dropout(None, _ODD, rates="each", budget=20),
@@ -133,5 +144,6 @@ CASES = {
     "sampling, backward, float16": _sampling(True, 2**24, torch.float16, _WIDE),
     "KL and gradients, float32": _kl(2**24, _WIDE),
     "KL and gradients, odd size": _kl(2**24 + 1, _NARROW),
+    "KL and gradients, 32 layers of 768 x 768": _kl(768**2, _WIDE, layers=32),
     "KL alone, float32": _kl(2**24, _WIDE, gradients=False),
 }

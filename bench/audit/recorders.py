@@ -6,12 +6,13 @@ import shutil
 import struct
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
 import triton
-from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from bench.audit.listings import Kernel, from_amdgcn, from_cuobjdump
@@ -20,6 +21,7 @@ from lbd_kernels._backends.cuda import build as cuda_build
 from lbd_kernels._backends.cuda.backend import CudaBackend
 from lbd_kernels._backends.tiling import GROUP, THREADS, cdiv
 from lbd_kernels._backends.triton.backend import TritonBackend
+from lbd_kernels._backends.triton.launcher import Launcher
 
 TRITON_TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -67,23 +69,28 @@ class TritonRecorder(TritonBackend):
     def __init__(self, target: str) -> None:
         super().__init__(TRITON_TARGETS[target].warp_size)
         self.launches: list[Launch] = []
-        self.driver = SimpleNamespace(
+        driver = SimpleNamespace(
             get_current_device=lambda: target,  # Kernels are cached by device.
             get_current_stream=lambda device: 0,
             get_current_target=lambda: TRITON_TARGETS[target],
         )
+        triton.runtime.driver.set_active(driver)
+        self.launcher = functools.partial(_Compiler, self)  # type: ignore[assignment]
 
-    def compile(self, kernel: Any, *arguments: Any, **named: Any) -> Any:
-        triton.runtime.driver.set_active(self.driver)
-        return kernel.run(*arguments, grid=(1,), warmup=True, **named, **self._options)
 
-    def _launch(
-        self, kernel: Any, programs: int, first: Tensor, /, *rest: Any, **named: Any
-    ) -> None:
-        compiled = self.compile(kernel, first, *rest, **named)
-        asm, steps = compiled.asm, named.get("ROWS", named.get("STEPS", 1))
+class _Compiler(Launcher):
+    def __init__(self, recorder: TritonRecorder, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.recorder = recorder
+
+    def by_triton(self, *arguments: Any) -> None:
+        compiled = self.kernel.run(*arguments, grid=(1,), warmup=True, **self.fixed, **self.options)
+        asm, steps = compiled.asm, self.fixed.get("ROWS", self.fixed.get("STEPS", 1))
         code = from_amdgcn(asm["amdgcn"]) if "amdgcn" in asm else _read_cubin(asm["cubin"])
-        self.launches.append(Launch(compiled.name, code, programs * THREADS, steps, unrolled=True))
+        launch = Launch(compiled.name, code, self.programs * THREADS, steps, unrolled=True)
+        self.recorder.launches.append(launch)
+
+    first_call = by_triton
 
 
 @functools.cache
@@ -94,15 +101,15 @@ def cuda_kernels() -> dict[tuple[str, str], Kernel]:
 
 class CudaRecorder(CudaBackend):
     def __init__(self, target: str) -> None:
-        self.target = target
+        self.target, self.stream = target, lambda device: 0
         self.launches: list[Launch] = []
 
-    def _launch(
-        self, name: str, on: Tensor, threads: int, job: struct.Struct, *fields: Any
-    ) -> None:
+    def launcher(
+        self, name: str, device: torch.device, threads: int, job: struct.Struct, *fixed: int
+    ) -> Callable[..., None]:
         launch = Launch(name, cuda_kernels()[self.target, f"{name}_kernel"], threads)
         if name.startswith(("element_forward", "element_backward")):
-            launch = launch._replace(steps=fields[1])
+            launch = launch._replace(steps=fixed[1])
         elif name.startswith("channel"):
-            launch = launch._replace(steps=cdiv(fields[4] * int(name.split("_")[2]), GROUP))
-        self.launches.append(launch)
+            launch = launch._replace(steps=cdiv(fixed[4] * int(name.split("_")[2]), GROUP))
+        return lambda *fields: self.launches.append(launch)

@@ -16,7 +16,7 @@ from bench import report
 from bench.lenets import NETS, Layer
 from bench.speed import eager_variational as eager
 from bench.speed import results, timing
-from lbd_kernels._variational.sampling import sample
+from lbd_kernels import sample
 
 EAGER = "eager PyTorch"
 PEERS = {"cplxmodule": "cplxmodule", "pytorch-ard": "torch_ard"}  # Distribution: module.

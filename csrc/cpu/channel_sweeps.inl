@@ -60,7 +60,7 @@ inline int64_t flipped_channel(const int64_t* flips, const Layout& layout, int64
 inline void channel_forward(const Forward& job, int64_t begin, int64_t end) {
   const Layout& layout = job.layout;
   Stream y(job.y, job.output_dtype), antithetic(job.antithetic, job.output_dtype);
-  ForwardNeighbours neighbours(job);
+  ForwardFusion fusion(job);
   ChannelMasks masks(layout, job.noise), antithetic_masks(layout, job.noise);
 
   for (int64_t example = begin / layout.example_stride; begin < end; ++example) {
@@ -72,14 +72,14 @@ inline void channel_forward(const Forward& job, int64_t begin, int64_t end) {
     if (flipped >= 0) masks.flip(flipped);
     for (int64_t p = begin; p < stop; p += kChunk) {
       const int n = chunk_length(p, stop);
-      const float* in = neighbours.read(p, n);
+      const float* in = fusion.read(p, n);
       if (job.y) {
         multiply(n, m.at(p, n), in, y.destination(p));
-        neighbours.write(y, p, n);
+        fusion.write(y, p, n);
       }
       if (job.antithetic) {
         multiply(n, antithetic_m.at(p, n), in, antithetic.destination(p));
-        neighbours.write(antithetic, p, n);
+        fusion.write(antithetic, p, n);
       }
     }
     begin = stop;
@@ -89,10 +89,10 @@ inline void channel_forward(const Forward& job, int64_t begin, int64_t end) {
 inline void channel_backward(const Backward& job, int64_t begin, int64_t end,
                              const Partials& partials) {
   const Layout& layout = job.layout;
-  const Evidence& evidence = job.evidence;
+  const SecondPass& second = job.second;
   const Partial& partial = partials.logits;
   Stream grad_y(job.grad_y, job.output_dtype);
-  BackwardNeighbours neighbours(job, begin, partials.biases);
+  BackwardFusion fusion(job, begin, partials.biases);
   ChannelMasks masks(layout, job.noise);
   std::vector<float> g(layout.channels + kChunk);
   std::fill_n(partial.sums, partial.width, 0.0f);
@@ -104,25 +104,25 @@ inline void channel_backward(const Backward& job, int64_t begin, int64_t end,
     Tally tally(layout.channels, layout.inner, begin, g.data(), layout.channels);
     for (int64_t p = begin; p < stop; p += kChunk) {
       const int n = chunk_length(p, stop);
-      multiply_and_tally(n, spread_m.at(p, n), grad_y.read(p, n), neighbours.read(p, n),
-                         neighbours.grad_x.destination(p), tally.terms());
-      neighbours.write(p, n);
+      multiply_and_tally(n, spread_m.at(p, n), grad_y.read(p, n), fusion.read(p, n),
+                         fusion.grad_x.destination(p), tally.terms());
+      fusion.write(p, n);
       tally.done(n);
     }
 
     tally.finish();
     const bool holds_start = begin % layout.example_stride == 0;
-    const float gap = evidence.gap && holds_start ? evidence.gap[example] : 0.0f;
-    const int64_t flipped = flipped_channel(evidence.flips, layout, example);
+    const float gap = second.gap && holds_start ? second.gap[example] : 0.0f;
+    const int64_t flipped = flipped_channel(second.flips, layout, example);
     int64_t c = begin / layout.inner % layout.channels;
     for (int64_t j = 0; j < layout.channels; ++j) {
       const float u = masks.u(c), keep = masks.keep(c);
-      float term = logit_gradient(evidence.estimator, u, keep, m[c], g[j], gap);
-      if (c == flipped) term += flip_correction(u, keep, g[j], gap, evidence.weight[example]);
+      float term = logit_gradient(second.estimator, u, keep, m[c], g[j], gap);
+      if (c == flipped) term += flip_correction(u, keep, g[j], gap, second.weight[example]);
       partial.sums[masks.feature(c) - partial.first] += term;
       if (++c == layout.channels) c = 0;
     }
     begin = stop;
   }
-  neighbours.finish();
+  fusion.finish();
 }

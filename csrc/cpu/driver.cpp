@@ -6,7 +6,7 @@
 #include <numeric>
 #include <optional>
 
-#include "../common/keep_prob.h"
+#include "keep_prob.h"
 #include "flips.h"
 
 #ifdef __linux__
@@ -136,7 +136,7 @@ void backward(const Executor& executor, const Backward& job, float* grad_logit, 
   if (grad_bias) biases->merge(grad_bias);
   if (!grad_logit) return;
   logits.merge(grad_logit);
-  if (job.evidence.flips && !layout.channels) add_flip_corrections(job, grad_logit);
+  if (job.second.flips && !layout.channels) add_flip_corrections(job, grad_logit);
 }
 
 void sample_forward(const Executor& executor, const Sample& job) {

@@ -49,44 +49,44 @@ template <bool kShared, bool kOrdinary, bool kAntithetic>
 void element_forward(const Forward& job, int64_t begin, int64_t end) {
   const Layout& layout = job.layout;
   Stream y(job.y, job.output_dtype), antithetic(job.antithetic, job.output_dtype);
-  ForwardNeighbours neighbours(job);
+  ForwardFusion fusion(job);
   Spread keep(job.noise.keep, layout.features, layout.inner);
 
   for (int64_t p = begin; p < end; p += kChunk) {
     const int n = chunk_length(p, end);
     const ApplyMasks<kShared, kOrdinary, kAntithetic> op{
-        Rates<kShared>(keep.at(p, n)), neighbours.read(p, n), y.destination(p),
+        Rates<kShared>(keep.at(p, n)), fusion.read(p, n), y.destination(p),
         antithetic.destination(p)};
     if constexpr (kOrdinary && kAntithetic) {
-      with_uniforms(job.noise.key, p, n, op, neighbours.x, y, antithetic);
+      with_uniforms(job.noise.key, p, n, op, fusion.x, y, antithetic);
     } else {
-      with_uniforms(job.noise.key, p, n, op, neighbours.x, kOrdinary ? y : antithetic);
+      with_uniforms(job.noise.key, p, n, op, fusion.x, kOrdinary ? y : antithetic);
     }
-    if constexpr (kOrdinary) neighbours.write(y, p, n);
-    if constexpr (kAntithetic) neighbours.write(antithetic, p, n);
+    if constexpr (kOrdinary) fusion.write(y, p, n);
+    if constexpr (kAntithetic) fusion.write(antithetic, p, n);
   }
 }
 
 template <bool kShared, Estimator kEstimator>
 void element_backward(const Backward& job, int64_t begin, int64_t end, const Partials& partials) {
   constexpr float kNoGap = 0.0f;
-  const bool gaps = job.evidence.gap && kEstimator != Estimator::kFlip;
+  const bool gaps = job.second.gap && kEstimator != Estimator::kFlip;
   const Layout& layout = job.layout;
   Stream grad_y(job.grad_y, job.output_dtype);
-  BackwardNeighbours neighbours(job, begin, partials.biases);
+  BackwardFusion fusion(job, begin, partials.biases);
   Spread keep(job.noise.keep, layout.features, layout.inner);
-  Spread gap(gaps ? job.evidence.gap : &kNoGap, gaps ? layout.examples : 1, layout.example_stride);
+  Spread gap(gaps ? job.second.gap : &kNoGap, gaps ? layout.examples : 1, layout.example_stride);
   Tally tally(layout.features, layout.inner, begin, partials.logits.sums, partials.logits.width);
 
   for (int64_t p = begin; p < end; p += kChunk) {
     const int n = chunk_length(p, end);
     const ApplyGradients<kShared, kEstimator> op{
-        Rates<kShared>(keep.at(p, n)),    gap.at(p, n), grad_y.read(p, n), neighbours.read(p, n),
-        neighbours.grad_x.destination(p), tally.terms()};
-    with_uniforms(job.noise.key, p, n, op, grad_y, neighbours.x, neighbours.grad_x);
-    neighbours.write(p, n);
+        Rates<kShared>(keep.at(p, n)),    gap.at(p, n), grad_y.read(p, n), fusion.read(p, n),
+        fusion.grad_x.destination(p), tally.terms()};
+    with_uniforms(job.noise.key, p, n, op, grad_y, fusion.x, fusion.grad_x);
+    fusion.write(p, n);
     tally.done(n);
   }
   tally.finish();
-  neighbours.finish();
+  fusion.finish();
 }

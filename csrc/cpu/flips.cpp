@@ -23,6 +23,14 @@ void write(void* data, Dtype dtype, int64_t p, float value) {
   }
 }
 
+// What the mask multiplies.
+template <class Job>
+float mask_input(const Job& job, int64_t p) {
+  const Fused& fused = job.fused;
+  const float bias = fused.bias ? fused.bias[p / fused.bias_stride % fused.biases] : 0.0f;
+  return activate(fused.activation, read(job.x, job.dtype, p) + bias).value;
+}
+
 struct Element {
   template <class Job>
   Element(const Job& job, int64_t p) : feature(p / job.layout.inner % job.layout.features) {
@@ -30,9 +38,7 @@ struct Element {
     const uint32_t words[] = {c.w0, c.w1, c.w2, c.w3};
     u = uniform(float(uint16_t(words[p % kDrawsPerCounter / 2] >> (p % 2 * 16))));
     keep = job.noise.keep[feature];
-    const Fused& fused = job.fused;
-    const float bias = fused.bias ? fused.bias[p / fused.bias_stride % fused.biases] : 0.0f;
-    input = activate(fused.activation, read(job.x, job.dtype, p) + bias).value;
+    input = mask_input(job, p);
   }
 
   int64_t feature;
@@ -40,6 +46,15 @@ struct Element {
 };
 
 }  // namespace
+
+void pick_flips(const Forward& job, const Draw* draws, int64_t* entries, float* weights) {
+  const auto input = [&](int64_t p) { return mask_input(job, p); };
+  for (int64_t example = 0; example < job.layout.examples; ++example) {
+    const Pick pick = pick_flip(job.layout, example, draws[example], input);
+    entries[example] = pick.entry;
+    weights[example] = pick.weight;
+  }
+}
 
 void flip_elements(const Forward& job) {
   for (int64_t example = 0; example < job.layout.examples; ++example) {
@@ -53,14 +68,14 @@ void flip_elements(const Forward& job) {
 }
 
 void add_flip_corrections(const Backward& job, float* grad_logit) {
-  const Evidence& evidence = job.evidence;
+  const SecondPass& second = job.second;
   for (int64_t example = 0; example < job.layout.examples; ++example) {
-    const int64_t p = evidence.flips[example];
+    const int64_t p = second.flips[example];
     if (p < 0 || p >= job.layout.numel) continue;
     const Element element(job, p);
     const float g = read(job.grad_y, job.output_dtype, p) * element.input;
-    grad_logit[element.feature] += flip_correction(element.u, element.keep, g,
-                                                   evidence.gap[example], evidence.weight[example]);
+    grad_logit[element.feature] +=
+        flip_correction(element.u, element.keep, g, second.gap[example], second.weight[example]);
   }
 }
 

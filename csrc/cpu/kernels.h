@@ -41,7 +41,7 @@ struct Forward {
 };
 
 // What the second pass found. Without one, the three pointers are null.
-struct Evidence {
+struct SecondPass {
   Estimator estimator;
   const float* gap;      // [examples]
   const int64_t* flips;  // [examples], for Estimator::kFlip
@@ -56,7 +56,7 @@ struct Backward {
   const void* grad_y;
   const void* x;
   void* grad_x;  // may be null
-  Evidence evidence;
+  SecondPass second;
   Fused fused;
 };
 

@@ -6,7 +6,7 @@
 #include "noise.inl"
 #include "runs.inl"
 #include "axes.inl"
-#include "neighbours.inl"
+#include "fusion.inl"
 #include "element_sweeps.inl"
 #include "channel_sweeps.inl"
 #include "variational_sweeps.inl"
@@ -20,7 +20,7 @@ auto element_sweep(const Forward& job) {
 
 template <bool kShared>
 auto element_sweep(const Backward& job) {
-  const Estimator estimator = job.evidence.estimator;
+  const Estimator estimator = job.second.estimator;
   return estimator == Estimator::kArm      ? element_backward<kShared, Estimator::kArm>
          : estimator == Estimator::kDisarm ? element_backward<kShared, Estimator::kDisarm>
          : estimator == Estimator::kFlip   ? element_backward<kShared, Estimator::kFlip>

@@ -1,48 +1,10 @@
 // A mask entry per example and channel.
 //
-// One kernel draws the entries into a table, and a second sweeps the tensor. An example is
-// [channels, area], with either dimension innermost. Its area is dealt out among slabs.
+// An example is [channels, area], with either dimension innermost. Its area is dealt out among
+// slabs. Each thread draws the entries that it needs.
 #include "dropout.h"
 
 namespace lbd::gpu {
-
-struct EntryJob {
-  int64_t entries, channels;
-  Noise noise;
-  Evidence evidence;
-  float* table;       // [2, entries]
-  float* logit_sums;  // [entries], or null
-};
-
-// The table gets both masks.
-LBD_DEVICE void draw_masks(const EntryJob& job) {
-  const int64_t entry = thread_number();
-  if (entry >= job.entries) return;
-  const float keep = job.noise.keep(entry % job.noise.features), scale = scale_of(keep);
-  const float u = uniform_at(*job.noise.key, entry);
-  const bool flip = job.evidence.flips && job.evidence.flips[entry / job.channels] == entry;
-  job.table[entry] = mask(flip ? flipped(u, keep) : u, keep, scale);
-  job.table[job.entries + entry] = mask(1.0f - u, keep, scale);
-}
-
-// The logit's gradient is linear in g and the gap. The table gets the mask and the factor on g,
-// and the sums get the gap's term.
-LBD_DEVICE void draw_factors(const EntryJob& job) {
-  const int64_t entry = thread_number(), example = entry / job.channels;
-  if (entry >= job.entries) return;
-  const Evidence& evidence = job.evidence;
-  const float keep = job.noise.keep(entry % job.noise.features);
-  const float u = uniform_at(*job.noise.key, entry), m = mask(u, keep, scale_of(keep));
-  const auto gradient = [&](float g, float gap) {
-    const float term = logit_gradient(Estimator(evidence.estimator), u, keep, m, g, gap);
-    if (!evidence.flips || evidence.flips[example] != entry) return term;
-    return term + flip_correction(u, keep, g, gap, evidence.weight[example]);
-  };
-  job.table[entry] = m;
-  job.table[job.entries + entry] = gradient(1.0f, 0.0f);
-  if (job.logit_sums)
-    job.logit_sums[entry] = gradient(0.0f, evidence.gap ? evidence.gap[example] : 0.0f);
-}
 
 struct Slabs {
   int64_t entries, channels, area;
@@ -53,8 +15,9 @@ struct Slabs {
 template <class Io>
 struct ChannelJob {
   Slabs shape;
+  Noise noise;
   Io io;
-  const float* table;
+  SecondPass second;
 };
 
 // One thread's share of a sweep: up to `steps` runs of kCount elements, `stride` apart.
@@ -67,7 +30,7 @@ struct Share {
     const uint64_t thread = thread_number();
     if (kLast) {
       const uint64_t columns = shape.channels / kCount, row = thread / columns;
-      const int64_t example = row / shape.slabs, channel = (thread - row * columns) * kCount;
+      example = row / shape.slabs, channel = (thread - row * columns) * kCount;
       slab = row - example * shape.slabs;
       entry = example * shape.channels + channel;
       position = (example * shape.area + slab) * shape.channels + channel;
@@ -76,6 +39,7 @@ struct Share {
     } else {
       const uint64_t team = thread >> shape.team_bits;
       entry = shape.slabs == 1 ? team : team / shape.slabs;
+      example = uint64_t(entry) / shape.channels, channel = entry - example * shape.channels;
       const uint32_t step = kCount << shape.team_bits, span = uint32_t(shape.steps) * step;
       const uint32_t own = uint32_t(team) - uint32_t(entry) * uint32_t(shape.slabs);
       const int64_t first = entry * shape.area, offset = uint64_t{own} * span;
@@ -84,23 +48,34 @@ struct Share {
       end = first + least(offset + span, shape.area);
     }
     real = entry < shape.entries;
-    if (!real) entry = end = 0;
+    if (!real) entry = example = channel = end = 0;
   }
 
   LBD_DEVICE int member() const { return threadIdx.x & ((1 << shape.team_bits) - 1); }
 
-  // Each lane's value, from a row that has lane 0's at `first`.
-  LBD_DEVICE Lanes<> gather(const float* first) const {
+  // Gives each lane value(i), for the i-th of the thread's entries.
+  template <class Value>
+  static LBD_DEVICE Lanes<> by_entry(Value value) {
     Lanes<> lanes;
-    LBD_EACH_LANE(lane, kGroup) lanes[lane] = first[kAcross ? lane : 0];
+    LBD_EACH_LANE(lane, kGroup) lanes[lane] = kAcross || lane == 0 ? value(lane) : lanes[0];
     return lanes;
   }
 
+  LBD_DEVICE Lanes<> draw(uint64_t key) const {
+    if (kAcross) return uniforms(key, entry);
+    return by_entry([&](int) { return uniform_at(key, entry); });
+  }
+
+  // There is one logit, or one for each channel, or one for each entry.
+  LBD_DEVICE Lanes<> keeps(const Noise& noise) const {
+    const int64_t first = noise.features == shape.channels ? channel : entry;
+    if (noise.features > 1) return by_entry([&](int i) { return noise.keep(first + i); });
+    const float shared = noise.keep(0);
+    return by_entry([&](int) { return shared; });
+  }
+
   LBD_DEVICE Lanes<> biases(const float* bias) const {
-    if (bias) return gather(bias + uint64_t(entry) % shape.channels);
-    Lanes<> nothing;
-    LBD_EACH_LANE(lane, kGroup) nothing[lane] = -0.0f;
-    return nothing;
+    return by_entry([&](int i) { return bias ? bias[channel + i] : -0.0f; });
   }
 
   // Single elements go several steps at a time, so that their loads overlap.
@@ -118,27 +93,33 @@ struct Share {
     }
   }
 
-  // To sums[slab, entry]. Every thread must make the call.
-  LBD_DEVICE void store_sums(float* sums, const Lanes<>& lanes) const {
+  // Writes finish(i, total) to sums[slab, entry + i]. Every thread must make the call.
+  template <class Finish>
+  LBD_DEVICE void store_sums(float* sums, const Lanes<>& lanes, Finish finish) const {
     float* to = sums + slab * shape.entries + entry;
     if (kAcross) {
-      LBD_EACH_LANE(lane, kGroup) if (real) to[lane] = lanes[lane];
+      LBD_EACH_LANE(lane, kGroup) if (real) to[lane] = finish(lane, lanes[lane]);
     } else {
       const float total = team_sum(lane_sum(lanes), 1 << shape.team_bits);
-      if (real && member() == 0) *to = total;
+      if (real && member() == 0) *to = finish(0, total);
     }
   }
 
   const Slabs& shape;
-  int64_t entry, slab, position, stride, end;
+  int64_t entry, example, channel, slab, position, stride, end;
   bool real;
 };
 
 template <int kCount, bool kLast, class X, class Y, Form kForm>
 LBD_DEVICE void channel_forward(const ChannelJob<Forward>& job) {
   const Share<kCount, kLast> share(job.shape);
-  const float* row = job.table + share.entry;
-  const auto m = share.gather(row), other = share.gather(row + job.shape.entries);
+  const Lanes<> u = share.draw(job.noise.key.get()), keep = share.keeps(job.noise);
+  const int64_t flip = job.second.flips ? job.second.flips[share.example] - share.entry : -1;
+  const auto masks = [&](auto uniform_of) {
+    return share.by_entry([&](int i) { return mask(uniform_of(i), keep[i], scale_of(keep[i])); });
+  };
+  const Lanes<> m = masks([&](int i) { return flip == i ? flipped(u[i], keep[i]) : u[i]; });
+  const Lanes<> other = masks([&](int i) { return 1.0f - u[i]; });
   const auto bias = share.biases(kForm != kPlain ? job.io.bias : nullptr);
   share.run([&](auto access) {
     store_masked<Y, kForm>(job.io, access, access.template load<X>(job.io.x), bias,
@@ -146,24 +127,33 @@ LBD_DEVICE void channel_forward(const ChannelJob<Forward>& job) {
   });
 }
 
-// The sums are [slabs, entries].
+// The sums are [slabs, entries]. A logit's gradient is linear in g and the gap, so each slab adds
+// its share of g, and only the first adds the gap's term.
 template <int kCount, bool kLast, class X, class Y, Form kForm>
 LBD_DEVICE void channel_backward(const ChannelJob<Backward>& job) {
   const Backward& io = job.io;
   const Share<kCount, kLast> share(job.shape);
-  const float* row = job.table + share.entry;
-  const auto m = share.gather(row), bias = share.biases(kForm != kPlain ? io.bias : nullptr);
+  const Lanes<> u = share.draw(job.noise.key.get()), keep = share.keeps(job.noise);
+  const Lanes<> m = share.by_entry([&](int i) { return mask(u[i], keep[i], scale_of(keep[i])); });
+  const Lanes<> bias = share.biases(kForm != kPlain ? io.bias : nullptr);
   Lanes<> sums{}, bias_sums{};
   share.run([&](auto access) {
     const auto upstream = access.template load<Y>(io.grad_y), x = access.template load<X>(io.x);
     const auto g = store_input_gradient<X, kForm>(io, access, upstream, x, bias, m, bias_sums);
     LBD_EACH_LANE(lane, kGroup) sums[lane] += g[lane];
   });
-  if (kForm != kPlain && io.bias_sums) share.store_sums(io.bias_sums, bias_sums);
+  if (kForm != kPlain && io.bias_sums) {
+    share.store_sums(io.bias_sums, bias_sums, [](int, float total) { return total; });
+  }
   if (!io.logit_sums) return;
-  const auto factors = share.gather(row + job.shape.entries);
-  LBD_EACH_LANE(lane, kGroup) sums[lane] *= factors[lane];
-  share.store_sums(io.logit_sums, sums);
+  const SecondPass& second = job.second;
+  const float gap = second.gap && share.slab == 0 ? second.gap[share.example] : 0.0f;
+  const int64_t flip = second.flips ? second.flips[share.example] - share.entry : -1;
+  const float weight = second.flips ? second.weight[share.example] : 0.0f;
+  share.store_sums(io.logit_sums, sums, [&](int i, float g) {
+    const float term = logit_gradient(Estimator(second.estimator), u[i], keep[i], m[i], g, gap);
+    return flip == i ? term + flip_correction(u[i], keep[i], g, gap, weight) : term;
+  });
 }
 
 #define LBD_BOTH_WAYS(name, ...)                                                        \
@@ -179,7 +169,5 @@ LBD_DEVICE void channel_backward(const ChannelJob<Backward>& job) {
 
 LBD_EACH_PLAIN_FORM(LBD_CHANNEL_KERNELS)
 LBD_EACH_FUSED_FORM(LBD_CHANNEL_KERNELS, , kAny)
-LBD_KERNEL(entry_masks, EntryJob, draw_masks)
-LBD_KERNEL(entry_factors, EntryJob, draw_factors)
 
 }  // namespace lbd::gpu

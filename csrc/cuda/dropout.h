@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../common/activations.h"
-#include "../common/keep_prob.h"
 #include "noise.h"
 #include "reduce.h"
 
@@ -27,18 +26,28 @@ struct Backward {
 };
 
 struct Noise {
-  const uint64_t* key;
+  Key key;
   const float* logits;  // [features], or null for a frozen rate
   double frozen_keep;
   int64_t features;
+  const float* boundaries;  // From lbd_kernels/_backends/workspace.py.
+
+  // The result of cpu/keep_prob.h, without float64, in which most GPUs are slow. A quick sigmoid
+  // leaves two levels to choose from, and a table has the logit at which one becomes the other.
+  LBD_DEVICE float keep_of(float logit) const {
+    const float guess = 65536.0f * quick_reciprocal(1.0f + quick_exp2(-1.44269504f * logit));
+    const float lower = floorf(fminf(fmaxf(guess, 1.0f), 65534.0f));
+    const float level = logit >= boundaries[int(lower)] ? lower + 1.0f : lower;
+    return logit != logit ? logit : level * 0x1p-16f;
+  }
 
   LBD_DEVICE float keep(int64_t feature) const {
-    return logits ? keep_prob(logits[feature]) : float(frozen_keep);
+    return logits ? keep_of(logits[feature]) : float(frozen_keep);
   }
 };
 
 // What the second pass found for each example. Without one, the pointers are null.
-struct Evidence {
+struct SecondPass {
   int64_t estimator;
   const float* gap;
   const int64_t* flips;
@@ -52,7 +61,7 @@ LBD_DEVICE float scale_of(float keep) {
   return fmaf(guess, -fmaf(keep, guess, -1.0f), guess);
 }
 
-// Which neighbours a kernel has code for. The GELU's would cost the others registers.
+// Which fused steps a kernel has code for. The GELU's would cost the others registers.
 enum Form { kPlain, kAny, kGelu, kNoGelu };
 
 // A uniform that gives the other mask. keep is never 0 or 1.

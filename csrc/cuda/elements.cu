@@ -25,10 +25,10 @@ template <class Io>
 struct ElementJob {
   Fold fold;
   Extent extent;
-  Io io;
   Noise noise;
-  const float* keep;  // [features], if there are several
-  Evidence evidence;
+  Io io;
+  SecondPass second;
+  float* shared_gradient;  // Of the logit, if there is only one. The logit's sums are then a tally.
 };
 
 // A place along an axis, which moves without a division.
@@ -78,9 +78,10 @@ struct Walk {
     const uint64_t band = uint64_t(thread_number()) / fold.groups;
     const int64_t column = (thread_number() - band * fold.groups) * kGroup;
     start = band * fold.steps * fold.groups * kGroup + column;
-    key = *job.noise.key;
-    if (job.keep) {
-      keep = along(Axis{job.noise.features, fold.inner}, job.keep, column);
+    key = job.noise.key.get();
+    if (job.noise.features > 1) {
+      keep = along(Axis{job.noise.features, fold.inner}, job.noise.logits, column);
+      LBD_EACH_LANE(lane, kGroup) keep[lane] = job.noise.keep_of(keep[lane]);
       LBD_EACH_LANE(lane, kGroup) scale[lane] = scale_of(keep[lane]);
     } else {
       const float shared = job.noise.keep(0), shared_scale = scale_of(shared);
@@ -137,10 +138,11 @@ template <class X, class Y, Form kForm>
 LBD_DEVICE void element_flips(const ElementJob<Forward>& job) {
   const Fold& fold = job.fold;
   if (thread_number() >= fold.examples.count) return;
-  const uint64_t position = job.evidence.flips[thread_number()];
+  const uint64_t position = job.second.flips[thread_number()];
   if (position >= uint64_t(job.extent.numel)) return;  // It is -1 for none.
   const float keep = job.noise.keep(position / fold.inner % job.noise.features);
-  const float m = mask(flipped(uniform_at(*job.noise.key, position), keep), keep, scale_of(keep));
+  const float u = uniform_at(job.noise.key.get(), position);
+  const float m = mask(flipped(u, keep), keep, scale_of(keep));
   Forward io = job.io;
   io.antithetic = nullptr;
   const float bias = io.bias ? io.bias[position / fold.biases.stride % fold.biases.count] : -0.0f;
@@ -184,20 +186,20 @@ static __device__ __noinline__ float correction_at(const ElementJob<Backward>& j
                                                    int64_t position, float u, float keep, float g) {
   Cursor example;
   example.place(job.fold.examples, position);
-  const Evidence& evidence = job.evidence;
-  return flip_correction(u, keep, g, evidence.gap[example.index], evidence.weight[example.index]);
+  const SecondPass& second = job.second;
+  return flip_correction(u, keep, g, second.gap[example.index], second.weight[example.index]);
 }
 
-// The sums are [bands, columns], or for one shared logit [blocks].
+// The sums are [bands, columns].
 // With kStraddles, a group may lie in several examples that have gaps.
 template <bool kStraddles, class X, class Y, Form kForm>
 LBD_DEVICE void element_backward(const ElementJob<Backward>& job) {
   const Backward& io = job.io;
-  const Evidence& evidence = job.evidence;
+  const SecondPass& second = job.second;
   const Fold& fold = job.fold;
   const Walk<kForm> walk(job);
   Cursor example;
-  if (evidence.gap) example.place(fold.examples, walk.start);
+  if (second.gap) example.place(fold.examples, walk.start);
   Lanes<> sums{}, bias_sums{};
   walk.run([&](Group group) {
     const Lanes<> upstream = group.load<Y>(io.grad_y), x = group.load<X>(io.x);
@@ -209,14 +211,14 @@ LBD_DEVICE void element_backward(const ElementJob<Backward>& job) {
         sums[lane] += logit_gradient(known, u[lane], walk.keep[lane], m[lane], g[lane], gap[lane]);
       }
     };
-    const Estimator estimator = Estimator(evidence.estimator);
+    const Estimator estimator = Estimator(second.estimator);
     if (estimator == Estimator::kOnePass) {
       add(Estimator::kOnePass, {});
     } else if (estimator == Estimator::kFlip) {
       add(Estimator::kFlip, {});
       const unsigned lanes =
-          evidence.flips
-              ? flipped_lanes<kStraddles>(fold.examples, example, evidence.flips, group.position)
+          second.flips
+              ? flipped_lanes<kStraddles>(fold.examples, example, second.flips, group.position)
               : 0;
       if (lanes) {
         LBD_EACH_LANE(lane, kGroup) {
@@ -227,9 +229,8 @@ LBD_DEVICE void element_backward(const ElementJob<Backward>& job) {
         }
       }
     } else {
-      const Lanes<> gap = evidence.gap
-                              ? gaps_of<kStraddles>(fold.examples, example, evidence.gap, group)
-                              : Lanes<>{};
+      const Lanes<> gap =
+          second.gap ? gaps_of<kStraddles>(fold.examples, example, second.gap, group) : Lanes<>{};
       estimator == Estimator::kArm ? add(Estimator::kArm, gap) : add(Estimator::kDisarm, gap);
     }
     example.advance(fold.examples, fold.examples_per_row, fold.rest_per_row);
@@ -239,22 +240,11 @@ LBD_DEVICE void element_backward(const ElementJob<Backward>& job) {
   const bool in_a_band = thread_number() < fold.bands * fold.groups;
   if (kForm != kPlain && io.bias_sums && in_a_band) share.store<float>(io.bias_sums, bias_sums);
   if (!io.logit_sums) return;
-  if (!job.keep) {
-    store_block_sum(lane_sum(sums), io.logit_sums);
+  if (job.shared_gradient) {
+    store_grid_sum(lane_sum(sums), io.logit_sums, job.shared_gradient);
   } else if (in_a_band) {
     share.store<float>(io.logit_sums, sums);
   }
-}
-
-struct KeepJob {
-  Noise noise;
-  float* keep;
-};
-
-// Most GPUs are too slow in float64 for every thread to do this for each of its lanes.
-LBD_DEVICE void fill_keep(const KeepJob& job) {
-  const int64_t feature = thread_number();
-  if (feature < job.noise.features) job.keep[feature] = job.noise.keep(feature);
 }
 
 #define LBD_ELEMENT_KERNELS(form, ...)                                                            \
@@ -266,6 +256,5 @@ LBD_DEVICE void fill_keep(const KeepJob& job) {
 LBD_EACH_PLAIN_FORM(LBD_ELEMENT_KERNELS)
 LBD_EACH_FUSED_FORM(LBD_ELEMENT_KERNELS, , kNoGelu)
 LBD_EACH_FUSED_FORM(LBD_ELEMENT_KERNELS, _gelu, kGelu)
-LBD_KERNEL(keep_table, KeepJob, fill_keep)
 
 }  // namespace lbd::gpu

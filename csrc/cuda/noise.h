@@ -9,6 +9,13 @@ namespace lbd::gpu {
 
 static_assert(kGroup == kDrawsPerCounter);
 
+// A call's key is a number, unless a graph must draw it anew. Then it is on the device.
+struct Key {
+  LBD_DEVICE uint64_t get() const { return on_device ? *on_device : number; }
+  uint64_t number;
+  const uint64_t* on_device;
+};
+
 // `position` is a multiple of kGroup.
 LBD_DEVICE Lanes<> uniforms(uint64_t key, int64_t position) {
   const PhiloxWords c = philox(uint64_t(position) / kGroup, key);

@@ -1,4 +1,4 @@
-// Sums across threads, in a fixed order: atomics would make results depend on scheduling.
+// Sums across threads, in a fixed order: atomic sums would make results depend on scheduling.
 // Every thread of the block must make the call.
 #pragma once
 
@@ -24,16 +24,38 @@ LBD_DEVICE float team_sum(float value, int team) {
   return value;
 }
 
-// Writes the block's total to totals[blockIdx.x]. A kernel may call this once.
-LBD_DEVICE void store_block_sum(float value, float* totals) {
+// Thread 0 gets the block's total. Two calls need a barrier between them.
+LBD_DEVICE float block_sum(float value) {
   __shared__ float warps[kThreads / kWarp];
   value = team_sum(value, kWarp);
   if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = value;
   __syncthreads();
   if (threadIdx.x == 0) {
     LBD_EACH_LANE(i, kThreads / kWarp - 1) value += warps[i + 1];
-    totals[blockIdx.x] = value;
   }
+  return value;
+}
+
+// The last block to arrive adds up the blocks' totals, in their order, which saves a launch.
+// tally[0] counts arrivals, and is 0 before and after. The totals follow it.
+LBD_DEVICE void store_grid_sum(float value, float* tally, float* out) {
+  __shared__ bool last;
+  value = block_sum(value);
+  if (threadIdx.x == 0) {
+    tally[1 + blockIdx.x] = value;
+    __threadfence();
+    last = atomicAdd(tally, 1.0f) == float(gridDim.x - 1);
+    __threadfence();
+  }
+  __syncthreads();
+  if (!last) return;
+  value = 0.0f;
+#pragma unroll 8
+  for (unsigned block = threadIdx.x; block < gridDim.x; block += kThreads) {
+    value += __ldcg(tally + 1 + block);  // Past this processor's cache, which may be stale.
+  }
+  value = block_sum(value);
+  if (threadIdx.x == 0) *out = value, *tally = 0.0f;
 }
 
 }  // namespace lbd::gpu

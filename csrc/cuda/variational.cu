@@ -9,7 +9,7 @@ namespace lbd::gpu {
 // gradient and the variance's.
 struct SampleJob {
   Extent extent;
-  const uint64_t* key;
+  Key key;
   const void *input, *variance;
   void* output;
 };
@@ -19,7 +19,7 @@ LBD_DEVICE void sample_sweep(const SampleJob& job) {
   if (const Group access{job.extent, thread_number() * kGroup};
       access.position < job.extent.numel) {
     const Lanes<> in = access.load<X>(job.input), v = access.load<V>(job.variance);
-    Lanes<> out = uniforms(*job.key, access.position);
+    Lanes<> out = uniforms(job.key.get(), access.position);
     LBD_EACH_LANE(i, kGroup / 2) {
       const NormalPair pair = normal_pair(out[2 * i], out[2 * i + 1]);
       out[2 * i] = pair.even;
@@ -35,20 +35,28 @@ LBD_DEVICE void sample_sweep(const SampleJob& job) {
   }
 }
 
-struct KlJob {
+struct KlTensor {
+  int64_t first_block;  // Rising. Places that no tensor takes have one past the grid's end.
   Extent extent;
   const void* weight;
   const float* log_sigma2;
   float *grad_weight, *grad_log_sigma2;  // Both or neither are null.
-  float* sums;                           // [blocks]
+};
+
+// The tensors' addresses travel as the kernel's arguments, so nothing is copied to the device.
+constexpr int kKlTensors = 32;
+
+struct KlJob {
+  float* sums;  // [blocks]
   double k1, k2, k3;
+  KlTensor tensors[kKlTensors];
 };
 
 template <class X, bool kGradients>
-LBD_DEVICE float kl_of(const KlJob& job, Group group) {
+LBD_DEVICE float kl_of(const KlJob& job, const KlTensor& tensor, Group group) {
   const KlConstants k{float(job.k1), float(job.k2), float(job.k3)};
-  Lanes<> weight = group.load<X>(job.weight);  // Past the end it is 0, and has no KL.
-  Lanes<> log_sigma2 = group.load<float>(job.log_sigma2), slopes;
+  Lanes<> weight = group.load<X>(tensor.weight);  // Past the end it is 0, and has no KL.
+  Lanes<> log_sigma2 = group.load<float>(tensor.log_sigma2), slopes;
   float total = 0.0f;
   LBD_EACH_LANE(lane, kGroup) {
     const float t = minus_log_alpha(weight[lane], log_sigma2[lane]), a = k.k3 * t - k.k2;
@@ -58,20 +66,28 @@ LBD_DEVICE float kl_of(const KlJob& job, Group group) {
     slopes[lane] = -term.slope;
   }
   if constexpr (kGradients) {
-    group.store<float>(job.grad_weight, weight);
-    group.store<float>(job.grad_log_sigma2, slopes);
+    group.store<float>(tensor.grad_weight, weight);
+    group.store<float>(tensor.grad_log_sigma2, slopes);
   }
   return total;
 }
 
 template <class X>
 LBD_DEVICE void kl_sweep(const KlJob& job) {
-  const Group group{job.extent, thread_number() * kGroup};
-  float total = 0.0f;
-  if (group.position < job.extent.numel) {
-    total = job.grad_weight ? kl_of<X, true>(job, group) : kl_of<X, false>(job, group);
+  int index = 0;
+#pragma unroll
+  for (int step = kKlTensors / 2; step > 0; step /= 2) {
+    if (job.tensors[index + step].first_block <= blockIdx.x) index += step;
   }
-  store_block_sum(total, job.sums);
+  const KlTensor& tensor = job.tensors[index];
+  const Group group{tensor.extent, (thread_number() - tensor.first_block * kThreads) * kGroup};
+  float total = 0.0f;
+  if (group.position < tensor.extent.numel) {
+    total = tensor.grad_weight ? kl_of<X, true>(job, tensor, group)
+                               : kl_of<X, false>(job, tensor, group);
+  }
+  total = block_sum(total);
+  if (threadIdx.x == 0) job.sums[blockIdx.x] = total;
 }
 
 #define LBD_SAMPLE_KERNELS(X, V)                                             \

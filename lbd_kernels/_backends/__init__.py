@@ -1,75 +1,38 @@
-"""What a backend is: stateless functions that fill outputs which the caller allocated.
+"""What a backend is: for each op, a method that takes a form and a variant, and returns a kernel.
 
-The ops above them guarantee their arguments. All tensors are on one device and none is empty.
-``key`` is one int64.
+All that depends on shapes is worked out there, once. A kernel only fills outputs that its caller
+allocated. Every tensor has passed the gate, is on the form's device and is not empty.
 
-For dropout, ``x`` and ``grad_x`` share a dtype. So do the outputs, the residual and ``grad_y``: it
-is that of ``x``, or float32. All have the layout's strides. The other tensors are contiguous:
-``keep_logit`` and ``grad_logit`` have ``layout.features`` elements, and ``flips`` and those of the
-evidence have ``layout.examples``. Flips are int64, each -1 or an entry of its own example. The rest
-are float32, unless ``x`` is float64. A frozen rate passes its logit as a float, which is first
-rounded to float32.
+For dropout, the swept tensors have the layout's shape and strides, and the others are contiguous
+vectors. Flips are int64, each -1 or an entry of its own example. A frozen rate passes its logit as
+a float, which is first rounded to float32. An operand that the form and the variant do not call for
+is None.
 
-For sampling and the KL, the tensors of a call are dense and share a shape and strides, apart from
-the scalar ``kl``. The variance and its gradient have a dtype of their own. ``log_sigma2`` and all
-three results of the KL are float32, unless ``weight`` is float64.
+For sampling and the KL, tensors that go together are dense, and share a shape and strides.
+``log_sigma2`` and the results of the KL are float32, unless the weights are float64.
 """
 
+from collections.abc import Callable
 from typing import Protocol
 
-from torch import Tensor
+from lbd_kernels._dropout.form import Form, Wanted
+from lbd_kernels._variational.form import KlForm, SampleForm
 
-from lbd_kernels._dropout.options import Evidence, Fused
-from lbd_kernels._layout import Layout
+Kernel = Callable[..., None]
 
 
 class Backend(Protocol):
-    def dropout_forward(
-        self,
-        x: Tensor,
-        keep_logit: Tensor | float,
-        key: Tensor,
-        layout: Layout,
-        y: Tensor | None,
-        antithetic: Tensor | None,
-        flips: Tensor | None = None,
-        fused: Fused | None = None,
-    ) -> None:
-        """Write ``x`` under the mask to ``y``, and under the antithetic mask to ``antithetic``.
+    def dropout_forward(self, form: Form, masks: str) -> Kernel:
+        """``(key, logit, x, y, antithetic, bias, residual, flips)``"""
 
-        The entries in ``flips`` are inverted in ``y``.
-        """
+    def dropout_backward(self, form: Form, wanted: Wanted) -> Kernel:
+        """``(key, logit, grad_y, x, bias, gap, flips, weight, grad_x, grad_logit, grad_bias)``"""
 
-    def dropout_backward(
-        self,
-        grad_y: Tensor,
-        x: Tensor,
-        keep_logit: Tensor | float,
-        key: Tensor,
-        layout: Layout,
-        evidence: Evidence,
-        grad_x: Tensor | None,
-        grad_logit: Tensor | None,
-        grad_bias: Tensor | None = None,
-        fused: Fused | None = None,
-    ) -> None:
-        """Write each gradient that is not None."""
+    def pick_flips(self, form: Form, variant: None) -> Kernel:
+        """``(x, bias, draws, entries, weights)``, as in ``Call.pick_flips``."""
 
-    def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:
-        """Write a Gaussian sample, whose normals follow the order in memory."""
+    def sample(self, form: SampleForm, backward: bool) -> Kernel:
+        """``(key, x, variance, out)``: ``x`` is the mean, or the sample's gradient."""
 
-    def sample_backward(
-        self, grad_y: Tensor, variance: Tensor, key: Tensor, grad_variance: Tensor
-    ) -> None:
-        """Redraw the normals, and write the variance's gradient."""
-
-    def variational_kl(
-        self,
-        weight: Tensor,
-        log_sigma2: Tensor,
-        constants: tuple[float, float, float],
-        kl: Tensor,
-        grad_weight: Tensor | None,
-        grad_log_sigma2: Tensor | None,
-    ) -> None:
-        """Write the weights' summed KL, and both of its gradients or neither."""
+    def variational_kl(self, form: KlForm, gradients: bool) -> Kernel:
+        """``(weights, log_sigma2s, constants, kl, grad_weights, grad_log_sigma2s)``, in lists."""

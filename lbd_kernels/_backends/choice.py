@@ -1,19 +1,22 @@
-"""Which backend runs a tensor."""
+"""Which backend runs a call. A GPU's kernel must first prove itself."""
 
 import ctypes
 import functools
 import os
 import warnings
+from typing import Any
 
 import torch
 
-from lbd_kernels._backends import Backend
-from lbd_kernels._backends.proof import KERNEL_DTYPES, QUICK_CASES, first_fault
+from lbd_kernels import _noise, _torch
+from lbd_kernels._backends import Backend, Kernel, proof
 from lbd_kernels._backends.reference import ReferenceBackend
+from lbd_kernels._dropout.form import ORDINARY, make_form
 
 NAMES = ("cpu", "triton", "cuda", "reference")
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-_chosen: str | None = None
+chosen: str | None = None  # The user's choice. Whatever caches a kernel has this in its key.
 
 
 class Unavailable(RuntimeError):
@@ -43,8 +46,7 @@ def load(name: str) -> Backend:
 
 
 def _load_cuda() -> Backend:
-    from lbd_kernels._backends.cuda import backend as cuda
-    from lbd_kernels._backends.cuda import build as cuda_build
+    from lbd_kernels._backends.cuda import backend, build
 
     if torch.version.hip or not torch.cuda.is_available():
         raise Unavailable(
@@ -53,18 +55,13 @@ def _load_cuda() -> Backend:
         )
     capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
     try:
-        path = cuda_build.library(10 * major + minor for major, minor in capabilities)
+        path = build.library(10 * major + minor for major, minor in capabilities)
         library = ctypes.CDLL(str(path))
-    except cuda_build.BuildError as error:
+    except build.BuildError as error:
         raise Unavailable(str(error)) from error
     except OSError as error:
         raise Unavailable(f"The CUDA kernels did not load ({error}). Delete that file.") from error
-    return cuda.CudaBackend(library, torch._C._cuda_getCurrentRawStream)
-
-
-def capturing() -> bool:
-    """Whether this thread's work is going into a CUDA graph."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return backend.CudaBackend(library, _torch.stream_getter())
 
 
 def interpreting() -> bool:
@@ -72,32 +69,43 @@ def interpreting() -> bool:
 
 
 @functools.cache
-def _obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Return why a backend cannot run such tensors, or None. A GPU kernel must first prove it."""
-    if name == "reference":
-        return None
-    runs_on = "cpu" if name == "cpu" else "cuda"
-    if device.type != runs_on and not (
-        name == "triton" and device.type == "cpu" and interpreting()
-    ):
+def _unfit(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return why a backend has no kernels for such tensors, or None."""
+    if _noise.is_gpu(device):
+        fits = name != "cpu"
+    else:
+        fits = device.type == "cpu" and (name == "cpu" or (name == "triton" and interpreting()))
+    if not fits:
+        runs_on = "cpu" if name == "cpu" else "cuda"
         return f"The {name} backend runs {runs_on} tensors, not {device.type}. Use such a device."
     if dtype not in KERNEL_DTYPES:
         return f"The kernels take float32, bfloat16 or float16, not {dtype}. Cast the input."
-    if name != "cpu" and capturing():  # Raised, since it is no verdict to remember.
-        raise RuntimeError(
-            f"lbd checks its kernels at their first use in {dtype}, which a CUDA graph cannot "
-            "record. Run one step before capturing."
-        )
     try:
-        backend = load(name)
+        load(name)
     except Unavailable as error:
         return str(error)
-    if name != "cpu" and (fault := first_fault(backend, device, dtype, QUICK_CASES)):
-        return (
-            f"The {name} kernels failed their first-use check on {device} ({fault}). "
-            "Run `python -m lbd check` for details."
-        )
     return None
+
+
+@functools.cache
+def _failure(name: str, trial: proof.Trial) -> str | None:
+    if _noise.is_capturing():  # Raised, since it is no verdict to remember.
+        raise RuntimeError(
+            "lbd checks each kernel at its first use, which a CUDA graph cannot record. "
+            "Run one step of each kind before capturing."
+        )
+    fault = proof.fault(load(name), trial)
+    return fault and (
+        f"A {name} kernel failed its first-use check on {trial.form.device} ({fault}). "
+        "Run `python -m lbd check` for details."
+    )
+
+
+def _obstacle(name: str, op: str, form: Any, variant: Any) -> str | None:
+    if name == "reference":
+        return None
+    unfit = _unfit(name, form.device, form.dtype)
+    return unfit if unfit or name == "cpu" else _failure(name, proof.trial_for(op, form, variant))
 
 
 @functools.cache
@@ -110,19 +118,18 @@ def _warn_once(name: str, obstacles: str) -> None:
     )
 
 
-@functools.cache
-def _select(chosen: str | None, device: torch.device, dtype: torch.dtype) -> tuple[str, Backend]:
-    if chosen:
-        if obstacle := _obstacle(chosen, device, dtype):
+def select(named: str | None, op: str, form: Any, variant: Any) -> tuple[str, Backend]:
+    """Return the backend for a kernel, and its name. Backends agree on masks, so they may mix."""
+    if named:
+        if obstacle := _obstacle(named, op, form, variant):
             raise Unavailable(
-                f'lbd.use_backend("{chosen}") is in force and cannot be honoured. {obstacle} '
+                f'lbd.use_backend("{named}") is in force and cannot be honoured. {obstacle} '
                 "Or let lbd choose, with lbd.use_backend(None)."
             )
-        return chosen, load(chosen)
-    kernels = ("triton", "cuda") if device.type == "cuda" else ("cpu",)
+        return named, load(named)
     obstacles = []
-    for name in (*kernels, "reference"):
-        if (obstacle := _obstacle(name, device, dtype)) is None:
+    for name in (*(("triton", "cuda") if _noise.is_gpu(form.device) else ("cpu",)), "reference"):
+        if (obstacle := _obstacle(name, op, form, variant)) is None:
             break
         obstacles.append(obstacle)
     if obstacles:
@@ -130,14 +137,26 @@ def _select(chosen: str | None, device: torch.device, dtype: torch.dtype) -> tup
     return name, load(name)
 
 
-def select(device: torch.device, dtype: torch.dtype) -> tuple[str, Backend]:
-    """Return the backend for such tensors, and its name."""
-    return _select(_chosen, device, dtype)
+@functools.lru_cache(maxsize=4096)
+def bind(named: str | None, op: str, form: Any, variant: Any) -> Kernel:
+    """Return a kernel of :class:`Backend`'s method ``op``. ``named`` is the value of ``chosen``."""
+    return getattr(select(named, op, form, variant)[1], op)(form, variant)
 
 
-def choose(name: str | None) -> str | None:
+def host_kernel(op: str, form: Any, variant: Any) -> Kernel:
+    """As :func:`bind`, for work that is always on the CPU. A GPU's backend has no say in it."""
+    return bind(chosen if chosen in ("cpu", "reference") else None, op, form, variant)
+
+
+def backend_name(device: torch.device) -> str:
+    """Return the backend that runs a plain dropout in float32."""
+    form = make_form((8,), (1,), torch.float32, device, None)
+    return select(chosen, "dropout_forward", form, ORDINARY)[0]
+
+
+def choose_backend(name: str | None) -> str | None:
     """Set the backend for the whole process (None is automatic), and return the previous one."""
-    global _chosen
+    global chosen
     if name is not None:
         if name not in NAMES:
             raise ValueError(
@@ -145,5 +164,5 @@ def choose(name: str | None) -> str | None:
                 "or None for the automatic choice."
             )
         load(name)
-    previous, _chosen = _chosen, name
+    previous, chosen = chosen, name
     return previous

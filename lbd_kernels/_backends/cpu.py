@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 import lbd_kernels._C as native
-from lbd_kernels._dropout.options import ACTIVATIONS, ESTIMATORS, Evidence, Fused
-from lbd_kernels._layout import Layout
+from lbd_kernels._backends import Kernel
+from lbd_kernels._dropout.form import ACTIVATIONS, ESTIMATORS, Form, Wanted
+from lbd_kernels._noise import Key
+from lbd_kernels._variational.form import Constants, KlForm, SampleForm
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_ONE_PASS = ESTIMATORS["one-pass"]
 
 
 def _find_parallel_for() -> int:
@@ -41,150 +42,96 @@ def instruction_sets() -> list[str]:
     return list(native.instruction_sets())
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _neighbours(fused: Fused, layout: Layout) -> tuple[int, ...]:
-    bias, residual = _address(fused.bias), _address(fused.residual)
-    return ACTIVATIONS[fused.activation], bias, *fused.bias_axis(layout), residual
-
-
 class CpuBackend:
+    """Each kernel is a function of the extension, with its leading arguments already set."""
+
     def __init__(self, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or instruction_sets()[0]
-        self._number = native.instruction_sets()[self.instruction_set]
+        self._executor = native.instruction_sets()[self.instruction_set], _PARALLEL_FOR
 
-    def dropout_forward(
-        self,
-        x: Tensor,
-        keep_logit: Tensor | float,
-        key: Tensor,
-        layout: Layout,
-        y: Tensor | None,
-        antithetic: Tensor | None,
-        flips: Tensor | None = None,
-        fused: Fused | None = None,
-    ) -> None:
-        dtype = _DTYPES[x.dtype]
-        native.dropout_forward(
-            self._number,
-            _PARALLEL_FOR,
-            layout,
-            dtype,
-            dtype if fused is None or fused.residual is None else _DTYPES[fused.residual.dtype],
-            key.data_ptr(),
-            keep_logit if isinstance(keep_logit, float) else keep_logit.data_ptr(),
-            x.data_ptr(),
-            0 if y is None else y.data_ptr(),
-            0 if antithetic is None else antithetic.data_ptr(),
-            0 if flips is None else flips.data_ptr(),
-            fused and _neighbours(fused, layout),
-        )
+    def _bind(self, function: Any, form: Form, *options: int) -> Any:
+        dtypes = _DTYPES[form.dtype], _DTYPES[form.output_dtype]
+        fusion = ACTIVATIONS[form.activation], *form.bias_axis
+        return partial(function, *self._executor, *form.layout[:6], *dtypes, *fusion, *options)
 
-    def dropout_backward(
-        self,
-        grad_y: Tensor,
-        x: Tensor,
-        keep_logit: Tensor | float,
-        key: Tensor,
-        layout: Layout,
-        evidence: Evidence,
-        grad_x: Tensor | None,
-        grad_logit: Tensor | None,
-        grad_bias: Tensor | None = None,
-        fused: Fused | None = None,
-    ) -> None:
-        estimator, gap, flips, weight = evidence
-        native.dropout_backward(
-            self._number,
-            _PARALLEL_FOR,
-            layout,
-            _DTYPES[x.dtype],
-            _DTYPES[grad_y.dtype],
-            key.data_ptr(),
-            keep_logit if isinstance(keep_logit, float) else keep_logit.data_ptr(),
-            0 if grad_logit is None else grad_logit.data_ptr(),
-            0 if grad_bias is None else grad_bias.data_ptr(),
-            grad_y.data_ptr(),
-            x.data_ptr(),
-            0 if grad_x is None else grad_x.data_ptr(),
-            ESTIMATORS[estimator],
-            0 if gap is None else gap.data_ptr(),
-            0 if flips is None else flips.data_ptr(),
-            0 if weight is None else weight.data_ptr(),
-            fused and _neighbours(fused, layout),
-        )
+    def dropout_forward(self, form: Form, masks: str) -> Kernel:
+        sweep, frozen = self._bind(native.dropout_forward, form), form.frozen
 
-    def bind(self, layout: Layout, dtype: torch.dtype) -> tuple[Any, Any]:
-        """Return the plain forward and the one-pass backward, with most of their arguments set."""
-        lead = self._number, _PARALLEL_FOR, layout, _DTYPES[dtype], _DTYPES[dtype]
-        sweep, sweep_back = (
-            partial(kernel, *lead) for kernel in (native.dropout_forward, native.dropout_backward)
-        )
-
-        def forward(key: Tensor, logit_or_address: float, x: Tensor, y: Tensor) -> None:
-            sweep(key.data_ptr(), logit_or_address, x.data_ptr(), y.data_ptr(), 0, 0, None)
-
-        def backward(
-            key: Tensor, logit: Tensor, grad_logit: Tensor, grad_y: Tensor, x: Tensor, grad_x: Any
+        def kernel(
+            key: Key,
+            logit: Any,
+            x: Tensor,
+            y: Any,
+            other: Any,
+            bias: Any,
+            residual: Any,
+            flips: Any,
         ) -> None:
-            sweep_back(
-                key.data_ptr(),
-                logit.data_ptr(),
-                grad_logit.data_ptr(),
-                0,
+            sweep(
+                key,
+                logit if frozen else logit.data_ptr(),
+                x.data_ptr(),
+                0 if y is None else y.data_ptr(),
+                0 if other is None else other.data_ptr(),
+                0 if flips is None else flips.data_ptr(),
+                0 if bias is None else bias.data_ptr(),
+                0 if residual is None else residual.data_ptr(),
+            )
+
+        return kernel
+
+    def dropout_backward(self, form: Form, wanted: Wanted) -> Kernel:
+        sweep = self._bind(native.dropout_backward, form, ESTIMATORS[wanted.estimator])
+        frozen = form.frozen
+
+        def kernel(
+            key: Key,
+            logit: Any,
+            grad_y: Tensor,
+            x: Tensor,
+            bias: Tensor | None,
+            gap: Tensor | None,
+            flips: Tensor | None,
+            weight: Tensor | None,
+            grad_x: Tensor | None,
+            grad_logit: Tensor | None,
+            grad_bias: Tensor | None,
+        ) -> None:
+            sweep(
+                key,
+                logit if frozen else logit.data_ptr(),
                 grad_y.data_ptr(),
                 x.data_ptr(),
                 0 if grad_x is None else grad_x.data_ptr(),
-                _ONE_PASS,
-                0,
-                0,
-                0,
-                None,
+                0 if gap is None else gap.data_ptr(),
+                0 if flips is None else flips.data_ptr(),
+                0 if weight is None else weight.data_ptr(),
+                0 if bias is None else bias.data_ptr(),
+                0 if grad_logit is None else grad_logit.data_ptr(),
+                0 if grad_bias is None else grad_bias.data_ptr(),
             )
 
-        return forward, backward
+        return kernel
 
-    def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:
-        native.sample_forward(*self._sampling(mean, variance, key, y))
+    def pick_flips(self, form: Form, variant: None) -> Kernel:
+        pick = self._bind(native.pick_flips, form)
+        return lambda *tensors: pick(*[0 if t is None else t.data_ptr() for t in tensors])
 
-    def sample_backward(
-        self, grad_y: Tensor, variance: Tensor, key: Tensor, grad_variance: Tensor
-    ) -> None:
-        native.sample_backward(*self._sampling(grad_y, variance, key, grad_variance))
+    def sample(self, form: SampleForm, backward: bool) -> Kernel:
+        function = native.sample_backward if backward else native.sample_forward
+        dtypes = _DTYPES[form.dtype], _DTYPES[form.variance_dtype]
+        sweep = partial(function, *self._executor, form.numel, *dtypes)
+        return lambda key, x, v, out: sweep(key, x.data_ptr(), v.data_ptr(), out.data_ptr())
 
-    def _sampling(self, x: Tensor, variance: Tensor, key: Tensor, out: Tensor) -> tuple[int, ...]:
-        return (
-            self._number,
-            _PARALLEL_FOR,
-            key.data_ptr(),
-            x.numel(),
-            _DTYPES[x.dtype],
-            _DTYPES[variance.dtype],
-            x.data_ptr(),
-            variance.data_ptr(),
-            out.data_ptr(),
-        )
+    def variational_kl(self, form: KlForm, gradients: bool) -> Kernel:
+        sweep, dtype = partial(native.variational_kl, *self._executor), _DTYPES[form.dtype]
 
-    def variational_kl(
-        self,
-        weight: Tensor,
-        log_sigma2: Tensor,
-        constants: tuple[float, float, float],
-        kl: Tensor,
-        grad_weight: Tensor | None,
-        grad_log_sigma2: Tensor | None,
-    ) -> None:
-        native.variational_kl(
-            self._number,
-            _PARALLEL_FOR,
-            weight.numel(),
-            _DTYPES[weight.dtype],
-            *constants,
-            weight.data_ptr(),
-            log_sigma2.data_ptr(),
-            0 if grad_weight is None else grad_weight.data_ptr(),
-            0 if grad_log_sigma2 is None else grad_log_sigma2.data_ptr(),
-            kl.data_ptr(),
-        )
+        def kernel(
+            weights: Any, log_sigma2s: Any, constants: Constants, kl: Tensor, *rest: Any
+        ) -> None:
+            for i, size in enumerate(form.sizes):
+                inputs = weights[i].data_ptr(), log_sigma2s[i].data_ptr()
+                outputs = (rest[0][i].data_ptr(), rest[1][i].data_ptr()) if gradients else (0, 0)
+                sweep(size, dtype, *constants, *inputs, *outputs, kl.data_ptr(), i > 0)
+
+        return kernel

@@ -1,141 +1,217 @@
-"""Holds a backend against the reference, on this machine. It leaves torch's RNG alone."""
+"""Holds one kernel of a backend against the float64 reference. It leaves torch's RNG alone.
 
-import functools
-from typing import NamedTuple
+Masks must agree exactly. Only arithmetic gets a tolerance.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lbd_kernels import _layout
 from lbd_kernels._backends import Backend
-from lbd_kernels._backends import proof_variational as _check_variational
-from lbd_kernels._backends.proof_variational import VariationalCase
 from lbd_kernels._backends.reference import ReferenceBackend
-from lbd_kernels._dropout.options import Evidence, Fused
+from lbd_kernels._dropout.form import ANTITHETIC, BOTH, FLIPPED, PICK_LEVELS, Form, Wanted
+from lbd_kernels._layout import Layout, make_layout
+from lbd_kernels._variational.form import KL_CONSTANTS, KlForm, SampleForm
 
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_KEY = -0x3A5F_1D2C_4B6E_7988
 
 
-class Case(NamedTuple):
+class Trial(NamedTuple):
+    """The name of a method of ``Backend``, and its arguments."""
+
+    op: str
+    form: Any
+    variant: Any
+
+
+class _Output(NamedTuple):
+    """A tensor for the kernel to fill, and the error that it is allowed."""
+
     name: str
-    shape: tuple[int, ...]
-    logit_shape: tuple[int, ...]
-    channels: bool = False
-    order: tuple[int, ...] | None = None  # The dimensions in memory, outermost first.
+    like: Tensor
+    relative: float = 0.0  # Beyond one rounding.
+    absolute: float = 0.0  # If 0, its zeros must be the reference's.
 
 
-# Between them these launch every kernel.
-QUICK_CASES = (
-    Case("one rate", (37, 211), (1,)),
-    Case("a rate per feature", (48, 160), (160,)),
-    Case("channel masks", (3, 21, 7, 9), (21, 1, 1), channels=True),
-    VariationalCase("sampling and the KL", 2501),
-)
-CASES = (
-    *QUICK_CASES,
-    Case("short rows", (1999, 10), (10,)),
-    Case("wide rows", (5, 3, 4099), (4099,)),
-    Case("a rate per channel", (4, 13, 23, 17), (13, 1, 1)),
-    Case("channels-last", (4, 13, 23, 17), (13, 1, 1), order=(0, 2, 3, 1)),
-    Case("channel masks, one rate", (4, 9, 31, 33), (1,), channels=True),
-    Case("channel masks, channels-last", (4, 40, 13, 11), (40, 1, 1), True, (0, 2, 3, 1)),
-    VariationalCase("sampling and the KL, in several blocks", 40000),
-)
-
-
-_SUMS = ("ARM", "DisARM", "flip", "one-pass", "bias gradient")
-
-
-def _run(
-    backend: Backend, x: Tensor, grad_y: Tensor, logit: Tensor, gap: Tensor, layout: _layout.Layout
-) -> dict[str, Tensor]:
-    """Run each branch of both operations, into outputs full of NaN."""
-    out: dict[str, Tensor] = {}
-
-    def blank(name: str, like: Tensor = x) -> Tensor:
-        return out.setdefault(name, torch.full_like(like, torch.nan))
-
-    key = torch.tensor(-0x3A5F_1D2C_4B6E_7988, device=x.device)
-    rows = torch.arange(layout.examples, device=x.device)
-    row_length = layout.channels or layout.example_stride
-    flips = torch.where(rows % 3 == 1, -1, rows * row_length + rows % row_length)
-    bias = torch.linspace(-0.5, 0.5, x.shape[1], dtype=logit.dtype, device=x.device)
-    forward = functools.partial(backend.dropout_forward, x, logit, key, layout)
-    backward = functools.partial(backend.dropout_backward, grad_y, x, logit, key, layout)
-
-    forward(blank("output"), blank("antithetic output"))
-    backend.dropout_forward(x, 0.7, key, layout._replace(features=1), blank("frozen output"), None)
-    backward(Evidence("arm", gap), blank("input gradient"), blank("ARM", logit))
-    backward(Evidence("one-pass"), None, blank("one-pass", logit))
-    forward(blank("fused output"), None, flips, Fused("gelu", bias, 1, grad_y))
-    backward(
-        Evidence("flip", gap, flips, gap.abs()),
-        blank("fused gradient"),
-        blank("flip", logit),
-        blank("bias gradient", bias),
-        Fused("gelu", bias, 1, None),
+def small_layout(shape: tuple[int, ...], each: bool, channels: bool, last: bool) -> Layout:
+    """Dimension 1 holds the features. With ``each`` they have their own rates."""
+    order = (0, *range(2, len(shape)), 1) if last else tuple(range(len(shape)))
+    strides = torch.empty_permuted(shape, order, device="meta").stride()
+    return make_layout(
+        shape, strides, (shape[1],) + (1,) * (len(shape) - 2) if each else (), channels
     )
-    backward(
-        Evidence("disarm", gap), None, blank("DisARM", logit), None, Fused("relu", None, 0, None)
+
+
+def trial_for(op: str, form: Any, variant: Any) -> Trial:
+    """Return a small call that takes the same branches of the same kernel."""
+    if isinstance(form, SampleForm):
+        return Trial(op, form._replace(numel=2501), variant)
+    if isinstance(form, KlForm):
+        return Trial(
+            op, form._replace(sizes=(2501, 9000, 7)[: 1 if len(form.sizes) == 1 else 3]), variant
+        )
+    each, channels = form.layout.features > 1, bool(form.layout.channels)
+    shape = (3, 21, 7, 9) if channels else (48, 160) if each else (37, 211)
+    layout = small_layout(shape, each, channels, channels and form.layout.inner == 1)
+    return Trial(
+        op, form._replace(layout=layout, bias_dim=None if form.bias_dim is None else 1), variant
     )
-    return out
 
 
-def compare(backend: Backend, device: torch.device, dtype: torch.dtype, case: Case) -> str | None:
-    """Return how the backend differs from the float64 reference, or None if it agrees.
+class _Values:
+    """Operands for a trial, on the CPU."""
 
-    Masks must agree exactly. Only arithmetic gets a tolerance.
-    """
-    generator = torch.Generator().manual_seed(0)
+    def __init__(self) -> None:
+        self.generator = torch.Generator().manual_seed(0)
 
-    def draw(*shape: int) -> Tensor:  # Sizes in [1, 2), so that a zero means dropped.
-        value = 2 * torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") - 1
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, dtype=torch.float32, device="cpu")
+
+    def nonzero(self, *shape: int) -> Tensor:  # Sizes in [1, 2), so that a zero means dropped.
+        value = 2 * self.uniform(*shape) - 1
         return value + torch.where(value < 0, -1, 1)
 
-    order = case.order or tuple(range(len(case.shape)))
-    back = [order.index(d) for d in range(len(order))]
-    x, grad_y = (draw(*[case.shape[d] for d in order]).permute(back).to(dtype) for _ in range(2))
-    layout = _layout.make_plan(case.shape, x.stride(), case.logit_shape, case.channels).layout
-    x, grad_y = _layout.conform(x, layout), _layout.conform(grad_y, layout)
-    logit, gap = draw(layout.features), draw(layout.examples)
+    def swept(self, layout: Layout, dtype: torch.dtype) -> Tensor:
+        return self.nonzero(layout.numel).to(dtype).as_strided(layout.shape, layout.strides)
 
-    expected = _run(ReferenceBackend(), x.double(), grad_y.double(), logit, gap, layout)
-    actual = _run(
-        backend, x.to(device), grad_y.to(device), logit.to(device), gap.to(device), layout
+    def logit(self, form: Form) -> Tensor | float:
+        return 0.7 if form.frozen else self.nonzero(form.layout.features)
+
+    def bias(self, form: Form) -> Tensor | None:
+        return None if form.bias_dim is None else self.uniform(form.bias_axis[0]) - 0.5
+
+
+def _flips(layout: Layout) -> Tensor:
+    rows, length = torch.arange(layout.examples, device="cpu"), layout.row_length
+    return torch.where(rows % 3 == 1, -1, rows * length + rows % length)
+
+
+def _absolute_error(form: Form) -> float:
+    """Fused terms cancel, and GELU's error is absolute."""
+    return 1e-5 * (form.activation is not None or form.bias_dim is not None or form.residual)
+
+
+def _dropout_forward(values: _Values, form: Form, masks: str) -> list[Any]:
+    layout, error = form.layout, _absolute_error(form)
+    x, like = values.swept(layout, form.dtype), values.swept(layout, form.output_dtype)
+    y = None if masks == ANTITHETIC else _Output("output", like, 0, error)
+    other = _Output("antithetic output", like, 0, error) if masks in (ANTITHETIC, BOTH) else None
+    residual, flips = like if form.residual else None, _flips(layout) if masks == FLIPPED else None
+    return [_KEY, values.logit(form), x, y, other, values.bias(form), residual, flips]
+
+
+def _dropout_backward(values: _Values, form: Form, wanted: Wanted) -> list[Any]:
+    layout, logit, bias = form.layout, values.logit(form), values.bias(form)
+    x, grad_y = values.swept(layout, form.dtype), values.swept(layout, form.output_dtype)
+    gap = values.nonzero(layout.examples) if wanted.paired else None
+    flipped = (
+        (_flips(layout), gap.abs())
+        if gap is not None and wanted.estimator == "flip"
+        else (None, None)
     )
-    for name, want in expected.items():
-        got = actual[name].cpu().double()
-        if name in _SUMS:
-            # Rounding error in a float32 sum follows the size of its terms, not of their total.
-            allowed = 1e-5 * want.abs() + 2e-5 * (layout.numel / len(want)) ** 0.5
-        elif name.startswith("fused"):  # Terms cancel, and GELU's error is absolute.
-            allowed = 1.01 * torch.finfo(dtype).eps * want.abs() + 1e-5
-        elif not torch.equal(got == 0, want == 0):
-            return f"{case.name}: the mask of the {name} differs"
-        else:
-            allowed = 1.01 * torch.finfo(dtype).eps * want.abs()
-        if not ((got - want).abs() <= allowed).all():
-            return f"{case.name}: {name} is off by {(got - want).abs().max():.3g}"
+
+    def total(name: str, like: Any) -> _Output:
+        # Rounding error in a float32 sum follows the size of its terms, not of their total.
+        return _Output(name, like, 1e-5, 2e-5 * (layout.numel / len(like)) ** 0.5)
+
+    grad_x = _Output("input gradient", x, 0, _absolute_error(form)) if wanted.x else None
+    grad_logit = total(f"{wanted.estimator} gradient", logit) if wanted.logit else None
+    grad_bias = total("bias gradient", bias) if wanted.bias else None
+    return [_KEY, logit, grad_y, x, bias, gap, *flipped, grad_x, grad_logit, grad_bias]
+
+
+def _pick_flips(values: _Values, form: Form, variant: None) -> list[Any]:
+    layout = form.layout
+    limits = torch.tensor([layout.row_length, PICK_LEVELS, 1000], device="cpu")
+    draws = (values.uniform(layout.examples, 3) * limits).long()
+    draws[1::3, 0] = -1
+    outputs = (
+        _Output("flipped entry", draws[:, 0]),
+        _Output("flip's weight", draws[:, 0].float(), 1e-4),
+    )
+    return [values.swept(layout, form.dtype), values.bias(form), draws, *outputs]
+
+
+def _sample(values: _Values, form: SampleForm, backward: bool) -> list[Any]:
+    x = (4 * values.uniform(form.numel) - 2).to(form.dtype)
+    variance = (0.5 + values.uniform(form.numel)).to(form.variance_dtype)
+    variance[2::5] = 0
+    name, like = ("variance gradient", variance) if backward else ("sample", x)
+    return [_KEY, x, variance, _Output(name, like, 2e-5, 2e-5)]
+
+
+def _variational_kl(values: _Values, form: KlForm, gradients: bool) -> list[Any]:
+    weights = [(4 * values.uniform(size) - 2).to(form.dtype) for size in form.sizes]
+    log_sigma2s = [16 * values.uniform(size) - 10 for size in form.sizes]
+    weights[0][1::7] = 0
+    outputs = [
+        [_Output(f"KL's {name} gradient", like, 2e-5, 1e-7) for like in log_sigma2s]
+        if gradients
+        else None
+        for name in ("weight", "log_sigma2")
+    ]
+    kl = _Output("KL", log_sigma2s[0][0], 2e-5, 1e-7)
+    return [weights, log_sigma2s, KL_CONSTANTS["2016"], kl, *outputs]
+
+
+_OPERANDS: dict[str, Callable[..., list[Any]]] = {
+    "dropout_forward": _dropout_forward,
+    "dropout_backward": _dropout_backward,
+    "pick_flips": _pick_flips,
+    "sample": _sample,
+    "variational_kl": _variational_kl,
+}
+
+
+def operands(trial: Trial) -> list[Any]:
+    return _OPERANDS[trial.op](_Values(), trial.form, trial.variant)
+
+
+def run(
+    backend: Backend, trial: Trial, given: Sequence[Any], place: Callable[[Tensor], Tensor]
+) -> list[tuple[_Output, Tensor]]:
+    """Run a kernel on ``place`` of each operand, into outputs that hold no valid value."""
+    outputs = []
+
+    def placed(operand: Any) -> Any:
+        if isinstance(operand, _Output):
+            blank = torch.nan if operand.like.is_floating_point() else -2
+            outputs.append((operand, place(torch.full_like(operand.like, blank))))
+            return outputs[-1][1]
+        if isinstance(operand, list):
+            return [*map(placed, operand)]
+        return place(operand) if isinstance(operand, Tensor) else operand
+
+    getattr(backend, trial.op)(trial.form, trial.variant)(*map(placed, given))
+    return outputs
+
+
+def _difference(backend: Backend, trial: Trial) -> str | None:
+    given, form = operands(trial), trial.form
+    wide = {name: torch.float64 for name in form._fields if name.endswith("dtype")}
+    exact = trial._replace(form=form._replace(device=torch.device("cpu"), **wide))
+    expected = run(
+        ReferenceBackend(), exact, given, lambda t: t.double() if t.is_floating_point() else t
+    )
+    actual = run(backend, trial, given, lambda t: t.to(form.device))
+    for (output, want), (_, result) in zip(expected, actual, strict=True):
+        got = result.cpu().double()
+        if not output.absolute and not torch.equal(got == 0, want == 0):
+            return f"the mask of the {output.name} differs"
+        rounding = 1.01 * torch.finfo(result.dtype).eps if result.is_floating_point() else 0
+        error = (got - want).abs()
+        if not (error <= max(rounding, output.relative) * want.abs() + output.absolute).all():
+            return f"the {output.name} is off by {error.max():.3g}"
     return None
 
 
-def first_fault(
-    backend: Backend,
-    device: torch.device,
-    dtype: torch.dtype,
-    cases: tuple[Case | VariationalCase, ...],
-) -> str | None:
-    """Return the first case's disagreement or error, or None if all pass."""
-    for case in cases:
-        try:
-            if isinstance(case, Case):
-                fault = compare(backend, device, dtype, case)
-            else:
-                fault = _check_variational.compare(backend, device, dtype, case)
-            if fault:
-                return fault
-        except torch.OutOfMemoryError:
-            raise  # That is no verdict on the kernels.
-        except Exception as error:  # Compilers and drivers fail in many ways.
-            return f"{case.name}: {type(error).__name__}: {error}"
-    return None
+def fault(backend: Backend, trial: Trial) -> str | None:
+    """Return how a kernel differs from the reference or fails to run, or None if it agrees."""
+    try:
+        return _difference(backend, trial)
+    except torch.OutOfMemoryError:
+        raise  # That is no verdict on the kernel.
+    except Exception as error:  # Compilers and drivers fail in many ways.
+        return f"{type(error).__name__}: {error}"

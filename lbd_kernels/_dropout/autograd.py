@@ -1,230 +1,307 @@
-"""Autograd for the masks. :mod:`lbd_kernels._dropout.tokens` says how the loss gap reaches it.
+"""Autograd for the kernels' two routes. :mod:`.tokens` says how the loss gap reaches it.
 
-A call whose token gets no gradient uses the one-pass estimator. One without a token uses the part
-of its estimator that needs no second pass.
+Only the input and the bias are saved as tensors, and only if a gradient needs them. The key and the
+logits decide the mask, so they stay out of reach of saved-tensor hooks. Both routes save the same
+tensors: checkpointing may recompute by one what went by the other.
 
-The functions take ``ctx`` in ``forward``: the ``setup_context`` form is much slower to call.
+Backward chooses its own route, by the gradient that arrives.
 """
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
-from lbd_kernels._backends import Backend
-from lbd_kernels._dropout import registered as _ops
-from lbd_kernels._dropout import tokens as _tokens
+from lbd_kernels import _gate, _noise
+from lbd_kernels._backends import choice
+from lbd_kernels._dropout import composed, registered, tokens
 from lbd_kernels._dropout.call import Call
-from lbd_kernels._dropout.options import WITHOUT_GAP, Evidence, Fused
-from lbd_kernels._layout import Layout
-
-# For x, the logits, the bias and the residual: the inputs that lead each function.
-_Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-
-
-class Saved(NamedTuple):
-    """What backward needs besides the saved tensors: the key, the logits, x and the bias."""
-
-    layout: Layout
-    backend: Backend | None
-    fixed_logit: float | None
-    estimator: str
-    dtype: torch.dtype
-    activation: str | None
-    bias_dim: int
+from lbd_kernels._dropout.form import ANTITHETIC, BOTH, FLIPPED, ORDINARY, Form
+from lbd_kernels._dropout.plan import Gradients, Plan, plan_of
+from lbd_kernels._gate import DIRECT, route, savable
+from lbd_kernels._noise import Key
+from lbd_kernels._torch import bare_apply, version_of
 
 
-def _forward(
-    ctx: Any,
-    x: Tensor,
-    keep_logit: Tensor | float,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    call: Call,
-    sides: tuple[bool, ...],
-) -> list[Tensor]:
-    _, key, layout, backend, estimator, fused = call
-    activation, bias_dim = (None, 0) if fused is None else (fused.activation, fused.bias_dim)
-    fixed_logit = keep_logit if isinstance(keep_logit, float) else None
-    needs_x = activation is not None or ctx.needs_input_grad[1]
-    ctx.save_for_backward(
-        key, keep_logit if fixed_logit is None else None, x if needs_x else None, bias
-    )
-    ctx.plan = Saved(layout, backend, fixed_logit, estimator, x.dtype, activation, bias_dim)
-    if fused is not None:
-        fused = Fused(activation, bias, bias_dim, residual)
-    return _ops.dropout_forward(backend, x, keep_logit, key, layout, sides, fused)
+def _save(
+    ctx: Any, form: Form, plan: Plan | None, key: Key, logit: Any, x: Any, bias: Any, estimator: str
+) -> None:
+    version = None
+    if type(logit) is not float:
+        logit = savable(logit)
+        version = version_of(logit)
+    needs_x = form.activation is not None or ctx.needs_input_grad[1]
+    saves = needs_x or bias is not None
+    if saves:
+        ctx.save_for_backward(
+            savable(x) if needs_x else None, None if bias is None else savable(bias)
+        )
+    ctx.call = form, plan, key, logit, version, estimator, saves
 
 
-def backward(ctx: Any, saved: Any, grad_y: Tensor | None, evidence: Evidence | None) -> _Gradients:
-    """Without ``evidence``, the call had no token."""
-    key, keep_logit, x, bias = saved
-    layout, backend, fixed_logit, estimator, dtype, activation, bias_dim = ctx.plan
-    needs = *ctx.needs_input_grad, False  # The shortcut has no bias or residual.
-    wanted = needs[0], needs[1], needs[2]
-    grad_residual = grad_y if needs[3] else None
-    if keep_logit is None:
-        keep_logit = fixed_logit
+def _backward(
+    ctx: Any, grad_y: Any, grad_token: Tensor | None, has_token: bool
+) -> tuple[Tensor | None, ...]:
+    """Return the gradients of ``x``, the logits, the bias and the residual."""
+    form, plan, key, logit, version, estimator, saves = ctx.call
+    x, bias = ctx.saved_tensors if saves else (None, None)
+    wants_x, wants_logit, wants_bias, wants_residual = ctx.needs_input_grad[:4]
+    grad_residual = grad_y if wants_residual else None
+    if version is not None and version_of(logit) != version:
+        raise RuntimeError(
+            "keep_logit has been modified by an inplace operation since the forward pass, so "
+            "backward cannot draw the same mask. Call backward() before the optimiser's step."
+        )
+    if has_token and grad_token is None:
+        estimator = "one-pass"
     if grad_y is None:  # The loss depends on the mask, but through no differentiable path.
-        grad_y, wanted = torch.zeros_like(x) if needs[1] else None, (False, needs[1], False)
-    if grad_y is None or not (wanted[0] or wanted[1] or wanted[2]):
+        wants_x = wants_bias = False
+        if wants_logit:
+            grad_y = torch.zeros(form.layout.shape, dtype=form.output_dtype, device=form.device)
+    if not (wants_x or wants_logit or wants_bias):
         return None, None, None, grad_residual
-    if backend is not None and _ops.is_traced(grad_y, keep_logit):
-        backend = None
-    if x is not None and x.dtype != dtype:  # A saved-tensor hook may have compressed it.
-        x = x.to(dtype)
-    plain = activation is None and bias is None
-    fused = None if plain else Fused(activation, bias, bias_dim, None)
-    if evidence is None:
-        evidence = WITHOUT_GAP[estimator]
+    wanted = wants_x, wants_logit, wants_bias, estimator, grad_token is not None
 
-    if torch.is_grad_enabled():
-        call = Call(keep_logit, key, layout, backend, estimator, fused)
-        return *_differentiable_backward(grad_y, x, call, evidence, wanted), grad_residual
-    if x is None:
-        if not wanted[2]:  # grad_x is grad_y under the same mask.
-            (grad_x,) = _ops.dropout_forward(backend, grad_y, keep_logit, key, layout, (False,))
-            return grad_x, None, None, grad_residual
-        x = grad_y  # Nothing that is wanted depends on it.
-    operands = backend, grad_y, x, keep_logit, key, layout, evidence, wanted, fused
-    return *_ops.dropout_backward(*operands), grad_residual
+    if plan is not None and not is_grad_enabled() and route(grad_y, x, bias, grad_token) == DIRECT:
+        try:
+            second = None if grad_token is None else tokens.read(grad_token)
+            return *plan.backward(key, logit, grad_y, x, bias, second, wanted), grad_residual
+        except _gate.Wrapped:
+            pass
+    for operand, name in ((grad_y, "gradient"), (x, "input"), (bias, "bias"), (logit, "logits")):
+        _gate.require_memory(operand, f"a dropout's {name}")
+    operands = form, key, logit, _gate.densified(grad_y), x, bias, grad_token, wanted
+    if is_grad_enabled():
+        return *_differentiable_gradients(*operands), grad_residual
+    return *_gradients(*operands, getattr(ctx, "noise", None)), grad_residual
 
 
-def _differentiable_backward(
-    grad_y: Tensor, x: Any, call: Call, evidence: Evidence, wanted: tuple[bool, bool, bool]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+def _gradients(
+    form: Form,
+    key: Key,
+    logit: Any,
+    grad_y: Tensor,
+    x: Tensor | None,
+    bias: Tensor | None,
+    grad_token: Tensor | None,
+    wanted: tuple[bool, bool, bool, str, bool],
+    noise: Tensor | None = None,
+) -> Gradients:
+    """Return the wanted gradients by any route. ``noise`` is from the registered forward op."""
+    way, estimator = route(grad_y, x, bias, grad_token, logit, key), wanted[3]
+    if way == _gate.REGISTERED:
+        if noise is None:
+            noise = registered.as_bytes(_noise.key_tensor(key, form.device), _tensor(logit, form))
+        operands = grad_y, x, bias, noise, grad_token, list(wanted[:3]), estimator
+        found = registered.dropout_backward(*operands, *registered.describe(form))
+        grad_x, grad_logit, grad_bias = (found.pop(0) if on else None for on in wanted[:3])
+        return grad_x, grad_logit, grad_bias
+    second = None if grad_token is None else tokens.read(grad_token)
+    if way == DIRECT:
+        try:
+            return plan_of(form, choice.chosen).backward(
+                key, logit, grad_y, x, bias, second, wanted
+            )
+        except _gate.Wrapped:
+            pass
+    every = composed.keyed_gradients(form, key, logit, grad_y, x, bias, second, estimator)
+    grad_x, grad_logit, grad_bias = (
+        g if on else None for g, on in zip(every, wanted, strict=False)
+    )
+    return grad_x, grad_logit, grad_bias
+
+
+def _differentiable_gradients(
+    form: Form,
+    key: Key,
+    logit: Any,
+    grad_y: Tensor,
+    x: Any,
+    bias: Any,
+    grad_token: Any,
+    wanted: Any,
+) -> Gradients:
     """The backward under ``create_graph``."""
-    keep_logit, key, layout, backend, _, fused = call
     grad_x = grad_logit = grad_bias = None
     if wanted[0] or wanted[2]:
-        grad_x = dropout(grad_y, Call(keep_logit, key, layout, backend))
-    if grad_x is not None and fused is not None:
-        bias = fused.bias
+        grad_x = _masked_again(form.mask_only(), key, logit, grad_y)
         if bias is not None:
-            bias = bias.view([-1 if d == fused.bias_dim else 1 for d in range(grad_y.dim())])
-        if fused.activation is not None:
-            h = (x if bias is None else x + bias).to(grad_x.dtype)
-            relu = fused.activation == "relu"
-            grad_x = grad_x.masked_fill(h <= 0, 0) if relu else _gelu_backward(grad_x, h)
-        if bias is not None and wanted[2]:
-            grad_bias = grad_x.to(bias.dtype).sum_to_size(bias.shape).flatten()
+            bias = bias.view([-1 if d == form.bias_dim else 1 for d in range(grad_y.dim())])
+        if form.activation is not None:
+            a = (x if bias is None else x + bias).to(grad_x.dtype)
+            relu = form.activation == "relu"
+            grad_x = grad_x.masked_fill(a <= 0, 0) if relu else _gelu_backward(grad_x, a)
+        if wanted[2]:
+            grad_bias = grad_x.to(form.wide_dtype).sum_to_size(bias.shape).reshape(bias.numel())
     if wanted[1]:
-        operands = backend, grad_y, x, keep_logit, key, layout, evidence
-        grad_logit = _FinalLogitGradient.apply(*operands, (False, True, False), fused)
+        only_logit = False, True, False, *wanted[3:]
+        flat_bias = None if bias is None else bias.flatten()
+        with torch.no_grad():
+            value = _gradients(form, key, logit, grad_y, x, flat_bias, grad_token, only_logit)[1]
+        grad_logit = _Final.apply(value, logit, grad_y, x, bias, grad_token)
     return grad_x if wanted[0] else None, grad_logit, grad_bias
 
 
 _gelu_backward = torch.ops.aten.gelu_backward
 
 
-class _FinalLogitGradient(Function):
+def _masked_again(form: Form, key: Key, logit: Any, x: Tensor) -> Tensor:
+    way = route(x, logit, key)
+    if way == _gate.REGISTERED:
+        return RegisteredCall(form, key, logit, x, None, None, "one-pass").masked()
+    if way == DIRECT:
+        plan = plan_of(form, choice.chosen)
+        try:
+            plain = logit if form.frozen else _gate.admit(logit, plan.logit)
+            return DirectCall(
+                plan, plain, _gate.admit(x, plan.x), None, None, "one-pass", key
+            ).masked()
+        except _gate.Wrapped:
+            pass
+    return composed.new_call(form, key, logit, x, None, None, "one-pass").masked()
+
+
+class _Final(Function):
     """The logits' gradient under ``create_graph``: usable, but an error to differentiate."""
 
-    @staticmethod
-    def forward(ctx: Any, *operands: Any) -> Tensor | None:
-        return _ops.dropout_backward(*operands)[1]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise RuntimeError(
-            "The gradient of a dropout's logits cannot itself be differentiated. "
-            "Detach it, or leave the rates out of the second-order term."
-        )
+    generate_vmap_rule = True
+    forward = staticmethod(lambda value, *sources: value.clone())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(composed.refuse_second_derivative)
 
 
+# These take ctx in forward: the setup_context form is much slower to call.
 class _Dropout(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, logit: Any, bias: Any, residual: Any, call: Call) -> Tensor:
-        return _forward(ctx, x, logit, bias, residual, call, (False,))[0]
+    def forward(ctx: Any, x: Tensor, logit: Any, bias: Any, residual: Any, call: Any) -> Tensor:
+        plan, key = call.plan, call.key
+        _save(ctx, call.form, plan, key, logit, x, bias, call.estimator)
+        return plan.forward(ORDINARY, key, logit, x, bias, residual)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        return *backward(ctx, ctx.saved_tensors, grad_y, None), None
+        return *_backward(ctx, grad_y, None, False), None
 
 
 class _DropoutWithToken(Function):
-    """Returns the output and a token; with ``pair``, the antithetic output comes between them."""
+    """Returns the output and a token. With ``BOTH``, the antithetic output comes between them."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, logit: Tensor, bias: Any, residual: Any, call: Call, pair: bool
+        ctx: Any, x: Tensor, logit: Tensor, bias: Any, residual: Any, call: Any, masks: str
     ) -> tuple[Tensor, ...]:
+        plan, key = call.plan, call.key
         ctx.set_materialize_grads(False)
-        outputs = _forward(ctx, x, logit, bias, residual, call, (False, True) if pair else (False,))
-        if pair:
-            ctx.mark_non_differentiable(outputs[1])
-        return *outputs, _tokens.new_token(logit, call.layout.examples, call.estimator, False)
+        _save(ctx, call.form, plan, key, logit, x, bias, call.estimator)
+        outputs = plan.forward(masks, key, logit, x, bias, residual)
+        token = plan.zeros(tokens.token_shape(plan.gap.shape[0], call.estimator, False))
+        ctx.token_output = 2 if masks == BOTH else 1
+        if masks != BOTH:
+            return outputs, token
+        ctx.mark_non_differentiable(outputs[1])
+        return *outputs, token
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        token = gradients[-1]
-        evidence = (
-            WITHOUT_GAP["one-pass"] if token is None else _tokens.read(token, ctx.plan.estimator)
-        )
-        return *backward(ctx, ctx.saved_tensors, gradients[0], evidence), None, None
+        return *_backward(ctx, gradients[0], gradients[-1], True), None, None
 
 
-class _CompiledDropoutWithToken(Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, logit: Tensor, bias: Any, residual: Any, call: Call
+_apply, _apply_with_token = bare_apply(_Dropout), bare_apply(_DropoutWithToken)
+
+
+class DirectCall(Call):
+    def __init__(
+        self,
+        plan: Plan,
+        keep_logit: Tensor | float,
+        x: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        estimator: str,
+        key: Key | None,
+    ) -> None:
+        """The operands have passed the gate."""
+        self.plan = plan
+        self.form = plan.form
+        self.key = plan.draw_key() if key is None else key
+        self.keep_logit = keep_logit
+        self.x = x
+        self.bias = bias
+        self.residual = residual
+        self.estimator = estimator
+
+    def _run(self, masks: str, flips: Tensor | None = None) -> Tensor:
+        operands = self.keep_logit, self.x, self.bias, self.residual
+        return self.plan.forward(masks, self.key, *operands, flips)
+
+    def masked(self) -> Tensor:
+        if is_grad_enabled():
+            return _apply(self.x, self.keep_logit, self.bias, self.residual, self)
+        return self._run(ORDINARY)
+
+    def with_token(self) -> tuple[Tensor, Tensor]:
+        return _apply_with_token(self.x, self.keep_logit, self.bias, self.residual, self, ORDINARY)
+
+    def pair(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Both outputs come from one read of the input."""
+        return _apply_with_token(self.x, self.keep_logit, self.bias, self.residual, self, BOTH)
+
+    def antithetic(self) -> Tensor:
+        return self._run(ANTITHETIC)
+
+    def flipped(self, flips: Tensor) -> Tensor:
+        return self._run(FLIPPED, _gate.admit(flips, self.plan.flips))
+
+    def pick_flips(self, draws: Tensor) -> tuple[Tensor, Tensor]:
+        return self.plan.pick_flips(self.x, self.bias, draws)
+
+
+def _tensor(keep_logit: Tensor | float, form: Form) -> Tensor:
+    if not isinstance(keep_logit, Tensor):
+        keep_logit = torch.full((1,), keep_logit, dtype=torch.float32, device=form.device)
+    return keep_logit.to(form.wide_dtype)
+
+
+class RegisteredCall(Call):
+    def _run(
+        self, masks: str, token_shape: tuple[int, ...] = (), flips: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        (y,) = _forward(ctx, x, logit, bias, residual, call, (False,))
-        return y, _tokens.new_token(logit, call.layout.examples, call.estimator, True)
+        form = self.form
+        operands = self.x, _tensor(self.keep_logit, form), self.bias, self.residual
+        options = _noise.key_tensor(self.key, form.device), flips, masks, self.estimator
+        return registered.dropout(*operands, *options, token_shape, *registered.describe(form))[:2]
 
-    @staticmethod
-    def backward(ctx: Any, grad_y: Tensor, grad_token: Tensor) -> tuple[Tensor | None, ...]:
-        evidence = _tokens.read(_tokens.delivered(grad_token), ctx.plan.estimator)
-        return *backward(ctx, ctx.saved_tensors, grad_y, evidence), None
+    def masked(self) -> Tensor:
+        return self._run(ORDINARY)[0]
 
+    def with_token(self) -> tuple[Tensor, Tensor]:
+        rows, compiled = self.form.layout.examples, torch.compiler.is_dynamo_compiling()
+        return self._run(ORDINARY, tokens.token_shape(rows, self.estimator, compiled))
 
-# Function.apply is a Python wrapper for the sake of torch.func, which prepare() has ruled out.
-# Skipping it saves a tenth of a small call.
-_apply_dropout = super(Function, _Dropout).apply  # type: ignore[misc]
-_apply_with_token = super(Function, _DropoutWithToken).apply  # type: ignore[misc]
+    def antithetic(self) -> Tensor:
+        return self._run(ANTITHETIC)[0].detach()
 
+    def flipped(self, flips: Tensor) -> Tensor:
+        return self._run(FLIPPED, flips=flips)[0].detach()
 
-def _inputs(x: Tensor, call: Call) -> tuple[Any, ...]:
-    fused = call.fused
-    if fused is None:
-        return x, call.keep_logit, None, None, call
-    return x, call.keep_logit, fused.bias, fused.residual, call
-
-
-def dropout(x: Tensor, call: Call) -> Tensor:
-    if call.backend is None:
-        return _Dropout.apply(*_inputs(x, call))
-    return _apply_dropout(*_inputs(x, call))
+    def pick_flips(self, draws: Tensor) -> tuple[Tensor, Tensor]:
+        bias = None if self.bias is None else self.bias.detach()
+        return registered.pick_flips(self.x.detach(), bias, draws, *registered.describe(self.form))
 
 
-def dropout_with_token(x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-    if torch.compiler.is_dynamo_compiling():
-        return _CompiledDropoutWithToken.apply(*_inputs(x, call))
-    return _apply_with_token(*_inputs(x, call), False)
+def _save_registered(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, logit, bias, residual, key, _, _, estimator, token_shape, *description = inputs
+    form = registered.read_form(x, None if residual is None else residual.dtype, *description)
+    ctx.set_materialize_grads(False)
+    ctx.token_output, ctx.noise = 1 if token_shape else None, output[2]
+    _save(ctx, form, None, key, logit, x, bias, estimator)
 
 
-def dropout_pair(x: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the output, the antithetic output and a token, from one read of ``x``."""
-    return _apply_with_token(*_inputs(x, call), True)
+def _registered_backward(ctx: Any, grad_y: Any, grad_token: Any, _: Any) -> tuple[Any, ...]:
+    has_token = ctx.token_output is not None
+    gradients = _backward(ctx, grad_y, grad_token if has_token else None, has_token)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
-def is_token(token: object) -> bool:
-    """Whether this can be a token. One that needs no gradient passes: it does no harm."""
-    if not isinstance(token, Tensor) or token.dim() != 1:
-        return False
-    return token.grad_fn is None or (
-        token.grad_fn.name() == "_DropoutWithTokenBackward" and token.output_nr > 0
-    )
-
-
-def antithetic_dropout(x: Tensor, call: Call) -> Tensor:
-    """Return ``x`` under the antithetic mask, without a gradient."""
-    keep_logit, key, layout, backend, _, fused = call
-    return _ops.dropout_forward(backend, x, keep_logit, key, layout, (True,), fused)[0]
-
-
-def flipped_dropout(x: Tensor, call: Call, flips: Tensor | None) -> Tensor:
-    """Return ``x`` under the mask with these entries inverted, without a gradient."""
-    keep_logit, key, layout, backend, _, fused = call
-    return _ops.dropout_forward(backend, x, keep_logit, key, layout, (False,), fused, flips)[0]
+registered.dropout.register_autograd(_registered_backward, setup_context=_save_registered)

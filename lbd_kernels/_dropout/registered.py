@@ -1,8 +1,8 @@
-"""The two dropout operations on any backend: they lay out the inputs and allocate the outputs.
+"""The kernels as registered ops, for whatever records or intercepts torch's calls.
 
-Eager calls go straight to a backend, because a registered op costs more than a small kernel.
-Anything that traces or intercepts torch calls (``torch.compile``, fake and meta tensors, dispatch
-modes) cannot see a raw pointer, and gets the registered ops instead: pass ``backend=None``.
+A compiled graph saves all that its backward needs through the saved-tensor hooks, which may round
+it. A rounded key or logit would give another mask. So the forward op also returns both as bytes,
+which every usual format holds exactly, and the backward op reads them from there.
 """
 
 from typing import Any
@@ -10,199 +10,136 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lbd_kernels._backends import Backend
-from lbd_kernels._backends import choice as _dispatch
-from lbd_kernels._dropout.options import Evidence, Fused
-from lbd_kernels._layout import Layout, conform, empty
-
-_PLAIN = (Tensor, torch.nn.Parameter, float)
-_PLAIN_MASK = (None, None, 0, None)  # The fields of a Fused with nothing in it.
-
-
-def is_traced(x: Tensor, other: Tensor | float) -> bool:
-    return (
-        torch.compiler.is_dynamo_compiling()
-        or type(x) not in _PLAIN
-        or type(other) not in _PLAIN
-        or x.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
+from lbd_kernels import _gate
+from lbd_kernels._backends import choice
+from lbd_kernels._dropout import tokens
+from lbd_kernels._dropout.form import Form, make_form
+from lbd_kernels._dropout.plan import Plan, plan_of
+from lbd_kernels._gate import admit
 
 
-def _dense_logits(keep_logit: Tensor | float, layout: Layout) -> Tensor | float:
-    if isinstance(keep_logit, float):
-        return keep_logit
-    if keep_logit.numel() != layout.features:
-        raise RuntimeError(
-            f"Expected {layout.features} logits but found {keep_logit.numel()}. "
-            "Do not resize keep_logit between forward and backward."
-        )
-    return keep_logit if keep_logit.is_contiguous() else keep_logit.contiguous()
+def describe(form: Form) -> tuple[list[int], torch.dtype, str | None, int | None]:
+    """Return a form in types that an op can take. Each op's arguments end with these."""
+    layout = form.layout
+    numbers = [*layout.strides, *layout.logit_sizes, int(bool(layout.channels)), layout.batch_dim]
+    return numbers, form.dtype, form.activation, form.bias_dim
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+def read_form(like: Tensor, output_dtype: torch.dtype | None, *description: Any) -> Form:
+    (*numbers, channels, batch_dim), dtype, activation, bias_dim = description
+    strides, logit_sizes = numbers[: like.dim()], numbers[like.dim() :]
+    options = bool(channels), batch_dim, activation, bias_dim, output_dtype
+    return make_form(like.shape, strides, dtype, like.device, logit_sizes, *options)
 
 
-def _dense_neighbours(fused: Fused, x: Tensor, layout: Layout) -> Fused:
-    activation, bias, bias_dim, residual = fused
-    if bias is not None:  # A saved-tensor hook may have compressed it.
-        bias = bias.to(torch.promote_types(x.dtype, torch.float32)).resolve_neg().contiguous()
-    residual = None if residual is None else conform(residual, layout)
-    return Fused(activation, bias, bias_dim, residual)
+def _plan(like: Tensor, output_dtype: torch.dtype | None, *description: Any) -> Plan:
+    return plan_of(read_form(like, output_dtype, *description), choice.chosen)
 
 
-def _as_tensor(keep_logit: Tensor | float, x: Tensor) -> Tensor:
-    if isinstance(keep_logit, Tensor):
-        return keep_logit
-    return torch.full((1,), keep_logit, dtype=torch.float32, device=x.device)
+def _admit(tensor: Tensor | None, slot: _gate.Slot) -> Any:
+    return None if tensor is None else admit(tensor, slot)
 
 
-def dropout_forward(
-    backend: Backend | None,
-    x: Tensor,
-    keep_logit: Tensor | float,
-    key: Tensor,
-    layout: Layout,
-    sides: tuple[bool, ...],
-    fused: Fused | None = None,
-    flips: Tensor | None = None,
-) -> list[Tensor]:
-    """Return ``x`` under the mask for a False in ``sides``, and the antithetic one for a True.
-
-    ``sides`` is ``(False,)``, ``(True,)`` or ``(False, True)``; with ``flips``, the first.
-    """
-    if backend is None:
-        operands = x, _as_tensor(keep_logit, x), key, pack(layout), list(sides), flips
-        return _forward_op(*operands, *(_PLAIN_MASK if fused is None else fused))
-    like = x = conform(x, layout)
-    if fused is not None:
-        fused = _dense_neighbours(fused, x, layout)
-        like = x if fused.residual is None else fused.residual
-    outputs = [torch.empty_like(like)]
-    if len(sides) == 2:
-        outputs.append(torch.empty_like(like))
-    if layout.numel:
-        y, antithetic = None if sides[0] else outputs[0], outputs[-1] if sides[-1] else None
-        keep_logit = _dense_logits(keep_logit, layout)
-        backend.dropout_forward(x, keep_logit, key, layout, y, antithetic, flips, fused)
-    return outputs
+def _new(like: Tensor, form: Form, dtype: torch.dtype) -> Tensor:
+    return like.new_empty_strided(like.shape, form.layout.strides, dtype=dtype)
 
 
-def dropout_backward(
-    backend: Backend | None,
-    grad_y: Tensor,
-    x: Tensor,
-    keep_logit: Tensor | float,
-    key: Tensor,
-    layout: Layout,
-    evidence: Evidence,
-    wanted: tuple[bool, bool, bool],
-    fused: Fused | None,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Return the gradients of ``x``, the logits and the bias: None for each that is not wanted."""
-    if backend is None:
-        operands = grad_y, x, _as_tensor(keep_logit, x), key, pack(layout), list(wanted)
-        found = _backward_op(*operands, *evidence, *(_PLAIN_MASK if fused is None else fused)[:3])
-        return (
-            found[0] if wanted[0] else None,
-            found[int(wanted[0])] if wanted[1] else None,
-            found[-1] if wanted[2] else None,
-        )
-    grad_y, x = conform(grad_y, layout), conform(x, layout)
-    logit: Any = _dense_logits(keep_logit, layout)
-    grad_x = torch.empty_like(x) if wanted[0] else None
-    allocate = torch.empty_like if layout.numel else torch.zeros_like
-    grad_logit, grad_bias = allocate(logit) if wanted[1] else None, None
-    if fused is not None:
-        fused = _dense_neighbours(fused, x, layout)
-        grad_bias = allocate(fused.bias) if wanted[2] and fused.bias is not None else None
-    if evidence.gap is not None:
-        evidence = Evidence(evidence.estimator, *map(_dense, evidence[1:]))
-    if layout.numel:
-        backend.dropout_backward(
-            grad_y, x, logit, key, layout, evidence, grad_x, grad_logit, grad_bias, fused
-        )
-    return grad_x, grad_logit, grad_bias
+def as_bytes(key: Tensor, keep_logit: Tensor) -> Tensor:
+    parts = key.reshape(1), keep_logit.detach().contiguous()
+    return torch.cat([part.view(torch.uint8) for part in parts])
 
 
-def pack(layout: Layout) -> list[int]:
-    return [*layout[:6], *layout.strides]
-
-
-def unpack(numbers: list[int]) -> Layout:
-    return Layout._make([*numbers[:6], tuple(numbers[6:])])
-
-
-def _fused(
-    activation: str | None, bias: Tensor | None, bias_dim: int, residual: Tensor | None
-) -> Fused | None:
-    plain = activation is None and bias is None and residual is None
-    return None if plain else Fused(activation, bias, bias_dim, residual)
-
-
-@torch.library.custom_op("lbd::dropout_forward", mutates_args=())
-def _forward_op(
+@torch.library.custom_op("lbd::dropout", mutates_args=())
+def dropout(
     x: Tensor,
     keep_logit: Tensor,
-    key: Tensor,
-    layout: list[int],
-    sides: list[bool],
-    flips: Tensor | None,
-    activation: str | None,
     bias: Tensor | None,
-    bias_dim: int,
     residual: Tensor | None,
-) -> list[Tensor]:
-    _, backend = _dispatch.select(x.device, x.dtype)
-    fused = _fused(activation, bias, bias_dim, residual)
-    return dropout_forward(backend, x, keep_logit, key, unpack(layout), tuple(sides), fused, flips)
+    key: Tensor,
+    flips: Tensor | None,
+    masks: str,
+    estimator: str,
+    token_shape: list[int],
+    layout: list[int],
+    dtype: torch.dtype,
+    activation: str | None,
+    bias_dim: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the output, a token, and the key and the logits as bytes. No shape means no token."""
+    plan = _plan(
+        x, None if residual is None else residual.dtype, layout, dtype, activation, bias_dim
+    )
+    key = admit(key, _gate.slot("a dropout's key", (), (), torch.int64, x.device))
+    keep_logit = admit(keep_logit, plan.logit)
+    operands = admit(x, plan.x), _admit(bias, plan.bias), _admit(residual, plan.residual)
+    y = plan.forward(masks, key, keep_logit, *operands, _admit(flips, plan.flips))
+    return y, keep_logit.new_zeros(token_shape), as_bytes(key, keep_logit)
 
 
-@_forward_op.register_fake
-def _fake_forward(
-    x: Tensor, keep_logit: Tensor, key: Tensor, layout: list[int], sides: list[bool], *rest: Any
-) -> list[Tensor]:
-    residual = rest[-1]
-    return [empty(x if residual is None else residual, unpack(layout)) for _ in sides]
+@dropout.register_fake
+def _fake_dropout(x: Tensor, keep_logit: Tensor, bias: Any, residual: Any, *rest: Any) -> Any:
+    form = read_form(x, None if residual is None else residual.dtype, *rest[-4:])
+    token = x.new_empty(rest[-5], dtype=form.wide_dtype)
+    noise = x.new_empty(8 + keep_logit.numel() * form.wide_dtype.itemsize, dtype=torch.uint8)
+    return _new(x, form, form.output_dtype), token, noise
 
 
 @torch.library.custom_op("lbd::dropout_backward", mutates_args=())
-def _backward_op(
+def dropout_backward(
     grad_y: Tensor,
-    x: Tensor,
-    keep_logit: Tensor,
-    key: Tensor,
-    layout: list[int],
+    x: Tensor | None,
+    bias: Tensor | None,
+    noise: Tensor,
+    grad_token: Tensor | None,
     wanted: list[bool],
     estimator: str,
-    gap: Tensor | None,
-    flips: Tensor | None,
-    weight: Tensor | None,
+    layout: list[int],
+    dtype: torch.dtype,
     activation: str | None,
-    bias: Tensor | None,
-    bias_dim: int,
+    bias_dim: int | None,
 ) -> list[Tensor]:
-    _, backend = _dispatch.select(x.device, x.dtype)
-    operands = backend, grad_y, x, keep_logit, key, unpack(layout)
-    evidence, fused = (
-        Evidence(estimator, gap, flips, weight),
-        _fused(activation, bias, bias_dim, None),
-    )
-    gradients = dropout_backward(*operands, evidence, (wanted[0], wanted[1], wanted[2]), fused)
+    """Return those that are wanted of the gradients of ``x``, the logits and the bias."""
+    plan = _plan(grad_y, grad_y.dtype, layout, dtype, activation, bias_dim)
+    size = 8 + plan.logit.nbytes
+    noise = admit(noise, _gate.slot("a dropout's key", (size,), (1,), torch.uint8, grad_y.device))
+    if noise.storage_offset() % 8:
+        noise = noise.clone()
+    key, keep_logit = noise[:8].view(torch.int64)[0], noise[8:].view(plan.logit.dtype)
+    second = None
+    if grad_token is not None:  # Only a graph for the CPU can have put zeros here.
+        if grad_token.dim() > 1 and grad_token.is_cpu and not tokens.was_delivered(grad_token):
+            estimator = "one-pass"
+        else:
+            second = tokens.read(grad_token)
+    variant = wanted[0], wanted[1], wanted[2], estimator, second is not None
+    gradients = plan.backward(key, keep_logit, grad_y, x, bias, second, variant)
     return [gradient for gradient in gradients if gradient is not None]
 
 
-@_backward_op.register_fake
-def _fake_backward(
-    grad_y: Tensor,
+@dropout_backward.register_fake
+def _fake_backward(grad_y: Tensor, x: Any, *rest: Any) -> list[Tensor]:
+    form, wanted = read_form(grad_y, grad_y.dtype, *rest[-4:]), rest[3]
+    sizes = zip((form.layout.features, form.bias_axis[0]), wanted[1:], strict=True)
+    small = [grad_y.new_empty(size, dtype=form.wide_dtype) for size, on in sizes if on]
+    dtype = grad_y.dtype if x is None else form.dtype
+    return [_new(grad_y, form, dtype), *small] if wanted[0] else small
+
+
+@torch.library.custom_op("lbd::pick_flips", mutates_args=())
+def pick_flips(
     x: Tensor,
-    keep_logit: Tensor,
-    key: Tensor,
+    bias: Tensor | None,
+    draws: Tensor,
     layout: list[int],
-    wanted: list[bool],
-    *rest: Any,
-) -> list[Tensor]:
-    bias = rest[-2]
-    small = [t.new_empty(t.shape) for t, w in zip((keep_logit, bias), wanted[1:], strict=True) if w]
-    return [empty(x, unpack(layout)), *small] if wanted[0] else small
+    dtype: torch.dtype,
+    activation: str | None,
+    bias_dim: int | None,
+) -> tuple[Tensor, Tensor]:
+    plan = _plan(x, None, layout, dtype, activation, bias_dim)
+    return plan.pick_flips(admit(x, plan.x), _admit(bias, plan.bias), draws)
+
+
+@pick_flips.register_fake
+def _fake_pick(x: Tensor, bias: Any, draws: Tensor, layout: Any, dtype: Any, *rest: Any) -> Any:
+    rows, wide = draws.shape[0], torch.promote_types(dtype, torch.float32)
+    return draws.new_empty(rows), draws.new_empty(rows, dtype=wide)

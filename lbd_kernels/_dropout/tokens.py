@@ -13,6 +13,7 @@ A token has a column for each row of its mask. Its rows are:
 2. For flip, the flipped entry's upper bits, and in row 3 its lower 24: float32 holds each exactly.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from lbd_kernels._dropout.options import Evidence
+from lbd_kernels._dropout.form import SecondPass
 
 _SPLIT = 2**24
 
@@ -28,13 +29,18 @@ _SPLIT = 2**24
 class Recipient(NamedTuple):
     token: Tensor
     shared: bool = False  # Each entry answers for the whole batch's loss.
-    notes: Tensor | None = None  # For flip, from write_flips.
 
 
-def new_token(like: Tensor, rows: int, estimator: str, compiled: bool) -> Tensor:
-    if estimator == "flip":
-        return like.new_zeros(4, rows)
-    return like.new_zeros(2, rows) if compiled else like.new_zeros(rows)
+def token_shape(rows: int, estimator: str, compiled: bool) -> tuple[int, ...]:
+    return (4, rows) if estimator == "flip" else (2, rows) if compiled else (rows,)
+
+
+def is_token(token: object) -> bool:
+    """Whether this can be a token. One that needs no gradient passes: it does no harm."""
+    if not isinstance(token, Tensor) or token.dim() != 1:
+        return False
+    node = token.grad_fn
+    return node is None or getattr(node, "token_output", None) == token.output_nr
 
 
 def write_flips(flips: Tensor, weight: Tensor) -> Tensor:
@@ -42,29 +48,18 @@ def write_flips(flips: Tensor, weight: Tensor) -> Tensor:
     return torch.stack([weight, (flips // _SPLIT).float(), (flips % _SPLIT).float()])
 
 
-def read(grad_token: Tensor, estimator: str) -> Evidence:
+def read(grad_token: Tensor) -> SecondPass:
     if grad_token.dim() == 1:
-        return Evidence(estimator, grad_token)
-    if estimator != "flip":
-        return Evidence(estimator, grad_token[0])
-    gap, weight, upper, lower = grad_token.unbind()
-    return Evidence(estimator, gap, torch.add(lower.long(), upper.long(), alpha=_SPLIT), weight)
+        return SecondPass(grad_token)
+    if len(grad_token) == 2:
+        return SecondPass(grad_token[0])
+    upper, lower = grad_token[2:].long().unbind()
+    return SecondPass(grad_token[0], torch.add(lower, upper, alpha=_SPLIT), grad_token[1])
 
 
-@torch.library.custom_op("lbd::delivered", mutates_args=())
-def delivered(grad_token: Tensor) -> Tensor:
-    """Return the gradient of a compiled call's token, or fail if it got none."""
-    torch._assert_async(
-        grad_token[1].all(),
-        "A backward pass reached a compiled dropout that ran inside arm_loss, but did not start "
-        "from arm_loss's result. Add your other terms to that result, and call backward() once.",
-    )
-    return grad_token.clone(memory_format=torch.contiguous_format)
-
-
-@delivered.register_fake
-def _fake_delivered(grad_token: Tensor) -> Tensor:
-    return grad_token.new_empty(grad_token.shape)
+def was_delivered(grad_token: Tensor) -> Tensor:
+    """Whether the gradient of a token of several rows is real, and not the compiler's zeros."""
+    return grad_token[1, :1].sum() != 0
 
 
 def _spread(gap: Tensor, rows: int, shared: bool) -> Tensor:
@@ -73,38 +68,54 @@ def _spread(gap: Tensor, rows: int, shared: bool) -> Tensor:
         if gap.shape == (rows,):
             return gap
         if gap.dim() and rows > len(gap) > 0:  # A run of rows for each example.
-            return gap.repeat_interleave(rows // len(gap))
-    return gap.sum().expand(rows)
+            return gap[:, None].expand(-1, rows // len(gap)).flatten()
+    return gap.sum().expand(rows).contiguous()
 
 
 class _AttachGap(Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, gap: Tensor, addresses: Any, *tokens: Tensor) -> Tensor:
-        ctx.save_for_backward(gap)
-        ctx.addresses = addresses
+    def forward(
+        ctx: Any, loss: Tensor, gap: Tensor, notes: Tensor | None, addresses: Any, *tokens: Tensor
+    ) -> Tensor:
+        ctx.gap, ctx.notes, ctx.addresses = gap, notes, addresses  # Where no hook can round them.
         return loss.clone()  # Not a view, so that the caller may write `loss += ...`.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gap = ctx.saved_tensors[0] * grad
-        gradients = []
-        for shape, device, shared, notes in ctx.addresses:
+        gap, notes = ctx.gap * grad, ctx.notes
+
+        @functools.cache  # Most calls want the same, so the launches do not grow with their number.
+        def gradient(shape: torch.Size, device: torch.device, shared: bool) -> Tensor:
             row = _spread(gap, shape[-1], shared).to(device)
             if len(shape) == 1:
-                gradients.append(row)
-                continue
-            if notes is None:
-                notes = row.new_ones(shape[0] - 1, shape[1])
-                notes[1:] = -1  # Nothing was flipped.
-            gradients.append(torch.cat([row[None], notes]))
-        return grad, None, None, *gradients
+                return row
+            unflipped = row.new_full((shape[0] - 1, shape[1]), -1)
+            unflipped[0] = 1
+            return torch.cat([row[None], unflipped])
+
+        if notes is None:
+            return grad, None, None, None, *[gradient(*address) for address in ctx.addresses]
+        rows = [gradient(shape[1:], notes.device, shared) for shape, _, shared in ctx.addresses]
+        parts = torch.cat([torch.cat(rows)[None], notes]).split([*map(len, rows)], dim=1)
+        placed = [part.to(address[1]) for part, address in zip(parts, ctx.addresses, strict=True)]
+        return grad, None, None, None, *placed
 
 
 def attach_gap(
-    losses: Tensor, other_losses: Tensor, recipients: Sequence[Recipient], scale: float = 1
+    losses: Tensor,
+    other_losses: Tensor,
+    recipients: Sequence[Recipient],
+    scale: float = 1,
+    picks: Sequence[tuple[Tensor, Tensor]] = (),
 ) -> Tensor:
-    """Return ``losses.mean()``, whose backward also hands out ``scale`` times its gaps."""
+    """Return ``losses.mean()``, whose backward also hands out ``scale`` times its gaps.
+
+    For flip, ``picks`` has the result of ``Call.pick_flips`` for each recipient.
+    """
     dtype = torch.promote_types(losses.dtype, torch.float32)
     gap = (other_losses.detach().to(dtype) - losses.detach()) / (losses.numel() / scale)
-    addresses = [(token.shape, token.device, shared, notes) for token, shared, notes in recipients]
-    return _AttachGap.apply(losses.mean(), gap, addresses, *(r.token for r in recipients))
+    addresses, notes = [(token.shape, token.device, shared) for token, shared in recipients], None
+    if picks:
+        columns = zip(*picks, strict=True)
+        notes = write_flips(*[torch.cat([t.to(gap.device) for t in column]) for column in columns])
+    return _AttachGap.apply(losses.mean(), gap, notes, addresses, *(r.token for r in recipients))

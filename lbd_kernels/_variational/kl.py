@@ -1,108 +1,173 @@
-"""The KL of variational weights on any backend, with its autograd.
+"""The summed KL of variational weights by each route, with its autograd.
 
 Forward writes both gradients in the sweep that sums the KL, and backward only scales them. They
 stay in float32 until then: unscaled, they can overflow float16.
 
-As in :mod:`lbd_kernels._dropout.registered`, a backend of None stands for the registered op.
+A GPU takes all of a model's weights as one batch, whose gradients lie in two pools. The launches
+then do not grow with the number of layers. A CPU takes each weight alone: autograd can add to such
+a gradient in place, and the allocator reuses its memory.
 """
 
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from lbd_kernels import reference
-from lbd_kernels._backends import Backend
-from lbd_kernels._backends import choice as _dispatch
-from lbd_kernels._dropout.call import refuse_transforms
-from lbd_kernels._dropout.registered import is_traced
-from lbd_kernels._layout import conform, empty, own_layout
+from lbd_kernels import _gate, _noise, reference
+from lbd_kernels._backends import choice
+from lbd_kernels._gate import COMPOSED, DIRECT, admit, route
+from lbd_kernels._layout import make_layout
+from lbd_kernels._torch import bare_apply, graph_is_kept
+from lbd_kernels._variational.form import Constants, KlForm
 
-Constants = tuple[float, float, float]
-_graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+_Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # A weight's shape, and its dense strides.
 
 
-def _sweep(
-    backend: Backend | None,
-    weight: Tensor,
-    log_sigma2: Tensor,
-    constants: Constants,
-    gradients: bool,
-) -> list[Tensor]:
-    """Return the KL and, if ``gradients``, those of the weight and of ``log_sigma2`` after it."""
-    if backend is None:
-        return _kl_op(weight, log_sigma2, *constants, gradients)
-    layout = own_layout(weight, False)
-    weight, log_sigma2 = conform(weight, layout), conform(log_sigma2, layout)
-    kl = log_sigma2.new_zeros(())
-    both = [torch.empty_like(log_sigma2), torch.empty_like(log_sigma2)] if gradients else []
-    if layout.numel:
-        backend.variational_kl(weight, log_sigma2, constants, kl, *(both or (None, None)))
-    return [kl, *both]
+def _geometry(weight: Tensor) -> _Geometry:
+    layout = make_layout(weight.shape, weight.stride())
+    return layout.shape, layout.strides
+
+
+def _offsets(geometries: Sequence[_Geometry]) -> list[int]:
+    """Return where each gradient starts in a pool, on a multiple of 16 bytes, and the last ends."""
+    sizes = [(torch.Size(shape).numel() + 3) // 4 * 4 for shape, _ in geometries]
+    return [*itertools.accumulate(sizes, initial=0)]
+
+
+def _new_pool(like: Tensor, geometries: Sequence[_Geometry]) -> Tensor:
+    if len(geometries) == 1:
+        return like.new_empty_strided(*geometries[0])
+    return like.new_empty(_offsets(geometries)[-1])
+
+
+def _parts(pool: Tensor, geometries: Sequence[_Geometry]) -> list[Tensor]:
+    if len(geometries) == 1:
+        return [pool]
+    places = zip(geometries, _offsets(geometries), strict=False)
+    return [pool.as_strided(*geometry, offset) for geometry, offset in places]
+
+
+@functools.lru_cache(maxsize=4096)
+def _slots(
+    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> tuple[_gate.Slot, _gate.Slot]:
+    dense, wide = make_layout(shape, strides).strides, torch.promote_types(dtype, torch.float32)
+    weight = _gate.slot("a variational layer's weight", shape, dense, dtype, device)
+    return weight, _gate.slot("log_sigma2", shape, dense, wide, device)
+
+
+def _launch(
+    weights: Sequence[Tensor], log_sigma2s: Sequence[Tensor], constants: Constants, gradients: bool
+) -> tuple[list[Tensor], list[_Geometry]]:
+    """Return the KL, followed with ``gradients`` by their two pools, and the pools' contents."""
+    dtype, device = weights[0].dtype, weights[0].device
+    slots = [_slots(weight.shape, weight.stride(), dtype, device) for weight in weights]
+    weights = [admit(t, slot) for t, (slot, _) in zip(weights, slots, strict=True)]
+    log_sigma2s = [admit(t, slot) for t, (_, slot) in zip(log_sigma2s, slots, strict=True)]
+    geometries = [(slot.shape, slot.strides) for slot, _ in slots]
+    kl = log_sigma2s[0].new_empty(())
+    pools = [_new_pool(kl, geometries) for _ in range(2 * gradients)]
+    outputs = [_parts(pool, geometries) for pool in pools] or [None, None]
+    form = KlForm(tuple([weight.numel() for weight in weights]), device, dtype)
+    kernel = choice.bind(choice.chosen, "variational_kl", form, gradients)
+    kernel(weights, log_sigma2s, constants, kl, *outputs)
+    return [kl, *pools], geometries
 
 
 @torch.library.custom_op("lbd::variational_kl", mutates_args=())
 def _kl_op(
-    weight: Tensor, log_sigma2: Tensor, k1: float, k2: float, k3: float, gradients: bool
+    weights: list[Tensor], log_sigma2s: list[Tensor], constants: list[float], gradients: bool
 ) -> list[Tensor]:
-    _, backend = _dispatch.select(weight.device, weight.dtype)
-    return _sweep(backend, weight, log_sigma2, (k1, k2, k3), gradients)
+    k1, k2, k3 = constants
+    return _launch(weights, log_sigma2s, (k1, k2, k3), gradients)[0]
 
 
 @_kl_op.register_fake
-def _fake_kl(
-    weight: Tensor, log_sigma2: Tensor, k1: float, k2: float, k3: float, gradients: bool
-) -> list[Tensor]:
-    layout = own_layout(weight, True)
-    return [log_sigma2.new_empty(()), *[empty(log_sigma2, layout) for _ in range(2 * gradients)]]
+def _fake_kl(weights: list[Tensor], log_sigma2s: Any, constants: Any, gradients: bool) -> Any:
+    kl = weights[0].new_empty((), dtype=torch.promote_types(weights[0].dtype, torch.float32))
+    return [kl, *[_new_pool(kl, [*map(_geometry, weights)]) for _ in range(2 * gradients)]]
 
 
 class _Kl(Function):
+    """The tensors are the weights, and then as many ``log_sigma2``."""
+
     @staticmethod
-    def forward(
-        ctx: Any, weight: Tensor, log_sigma2: Tensor, constants: Constants, backend: Backend | None
-    ) -> Tensor:
-        kl, *gradients = _sweep(backend, weight, log_sigma2, constants, True)
-        ctx.constants, ctx.traced = constants, backend is None
-        ctx.save_for_backward(weight, log_sigma2, *gradients)
+    def forward(ctx: Any, constants: Constants, way: str, *tensors: Tensor) -> Tensor:
+        count = len(tensors) // 2
+        weights, log_sigma2s = list(tensors[:count]), list(tensors[count:])
+        if way == DIRECT:
+            (kl, *pools), ctx.geometries = _launch(weights, log_sigma2s, constants, True)
+        else:
+            kl, *pools = _kl_op(weights, log_sigma2s, constants, True)
+            ctx.geometries = [_geometry(weight) for weight in weights]
+        ctx.constants, ctx.way = constants, way
+        ctx.save_for_backward(*pools, *map(_gate.savable, tensors))
         return kl
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, log_sigma2, by_weight, by_log_sigma2 = ctx.saved_tensors
-        scale: Any = Tensor.mul
+        saved, geometries = ctx.saved_tensors, ctx.geometries
+        pools, tensors, count = saved[:2], saved[2:], len(geometries)
         if torch.is_grad_enabled():  # create_graph
-            by_weight, by_log_sigma2 = reference.kl_backward(
-                weight, log_sigma2, constants=ctx.constants
+            for tensor in tensors:
+                _gate.require_memory(tensor, "a variational layer's parameter")
+            pairs = zip(tensors[:count], tensors[count:], strict=True)
+            found = [reference.kl_backward(*pair, constants=ctx.constants) for pair in pairs]
+            return None, None, *[pair[i] * grad for i in (0, 1) for pair in found]
+        for pool in pools:
+            _gate.require_memory(pool, "the KL's saved gradient")
+        # In place where nothing else holds the pools, or will read them again.
+        ours = ctx.way == route(grad, *pools) == DIRECT and _gate.has_memory(grad, 0)
+        scale: Any = Tensor.mul_ if ours and not graph_is_kept() else Tensor.mul
+        by_weight, by_log_sigma2 = scale(pools[0], grad).to(tensors[0].dtype), scale(pools[1], grad)
+        return None, None, *_parts(by_weight, geometries), *_parts(by_log_sigma2, geometries)
+
+
+_apply = bare_apply(_Kl)
+
+
+def _batch_kl(weights: list[Tensor], log_sigma2s: list[Tensor], constants: Constants) -> Tensor:
+    tensors = *weights, *log_sigma2s
+    way = route(*tensors)
+    if way == COMPOSED and not _gate.is_transforming():
+        way = _gate.REGISTERED  # The compiler's own code would take launches for each layer.
+    try:
+        if way != COMPOSED and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+            return (_apply if way == DIRECT else _Kl.apply)(constants, way, *tensors)
+        if way == DIRECT:
+            return _launch(weights, log_sigma2s, constants, False)[0][0]
+        if way != COMPOSED:
+            return _kl_op(weights, log_sigma2s, constants, False)[0]
+    except _gate.Wrapped:
+        pass
+    for tensor in tensors:
+        _gate.require_memory(tensor, "a variational layer's parameter")
+    pairs = zip(weights, log_sigma2s, strict=True)
+    return torch.stack([reference.kl_forward(*p, constants=constants).sum() for p in pairs]).sum()
+
+
+def variational_kl(pairs: Sequence[tuple[Tensor, Tensor]], constants: Constants) -> list[Tensor]:
+    """Take weights with their ``log_sigma2``. Return scalars that add up to the KL of them all."""
+    batches: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+    totals = []
+    for i, (weight, log_sigma2) in enumerate(pairs):
+        device = weight.device
+        if weight.shape != log_sigma2.shape or device != log_sigma2.device:
+            a, b = ((tuple(x.shape), x.device) for x in (weight, log_sigma2))
+            raise ValueError(
+                f"The weight is {a} but log_sigma2 is {b}. "
+                "Give log_sigma2 the shape and the device of the weight."
             )
-        elif not ctx.traced and not is_traced(grad, weight) and not _graph_is_kept():
-            scale = Tensor.mul_  # Nothing else holds these two, or will read them again.
-        return (
-            scale(by_weight, grad).to(weight.dtype) if ctx.needs_input_grad[0] else None,
-            scale(by_log_sigma2, grad) if ctx.needs_input_grad[1] else None,
-            None,
-            None,
-        )
-
-
-_apply = super(Function, _Kl).apply  # type: ignore[misc]  # See lbd_kernels._dropout.autograd.
-
-
-def variational_kl(weight: Tensor, log_sigma2: Tensor, constants: Constants) -> Tensor:
-    """Return the sum of :func:`lbd_kernels.reference.kl_forward`."""
-    refuse_transforms()
-    if weight.shape != log_sigma2.shape or weight.device != log_sigma2.device:
-        a, b = ((tuple(x.shape), x.device) for x in (weight, log_sigma2))
-        raise ValueError(
-            f"The weight is {a} but log_sigma2 is {b}. "
-            "Give log_sigma2 the shape and the device of the weight."
-        )
-    log_sigma2 = log_sigma2.to(torch.promote_types(weight.dtype, torch.float32))
-    traced = is_traced(weight, log_sigma2)
-    backend = None if traced else _dispatch.select(weight.device, weight.dtype)[1]
-    if not torch.is_grad_enabled() or not (weight.requires_grad or log_sigma2.requires_grad):
-        return _sweep(backend, weight, log_sigma2, constants, False)[0]
-    if traced:
-        return _Kl.apply(weight, log_sigma2, constants, backend)
-    return _apply(weight, log_sigma2, constants, backend)
+        if not weight.numel():  # An empty shard still needs a gradient.
+            totals.append(weight.sum() + log_sigma2.sum())
+            continue
+        batch = batches.setdefault((device, weight.dtype) if _noise.is_gpu(device) else i, ([], []))
+        if torch.compiler.is_dynamo_compiling():  # It cannot give a function one tensor twice.
+            weight, log_sigma2 = weight.view_as(weight), log_sigma2.view_as(log_sigma2)
+        batch[0].append(weight)
+        batch[1].append(log_sigma2)
+    return totals + [_batch_kl(*batch, constants) for batch in batches.values()]

@@ -11,11 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from lbd_kernels._backends import choice as _dispatch
-from lbd_kernels._dropout.call import draw_key, refuse_transforms
-from lbd_kernels._dropout.registered import is_traced
-from lbd_kernels._layout import own_layout
-from lbd_kernels._variational.sampling import sweep, variance_gradient
+from lbd_kernels import _gate
+from lbd_kernels._torch import bare_apply
+from lbd_kernels._variational.sampling import plan_for
 
 
 class _Linear(Function):
@@ -25,19 +23,22 @@ class _Linear(Function):
     ) -> Tensor:
         mean, x2, sigma2 = F.linear(x, weight, bias), x * x, log_sigma2.exp()
         variance = F.linear(x2, sigma2)
-        layout, (_, backend) = own_layout(mean, False), _dispatch.select(mean.device, mean.dtype)
-        key = draw_key(mean, backend)
-        ctx.plan = layout, backend
-        ctx.save_for_backward(x, weight, log_sigma2, x2, sigma2, variance, key)
-        return sweep(backend, mean, variance, key, layout, False)
+        ctx.plan = plan = plan_for(mean, variance)
+        ctx.key = key = plan.draw_key()
+        ctx.save_for_backward(x, weight, log_sigma2, x2, sigma2, variance)
+        return plan.sweep(key, mean, variance, False)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, log_sigma2, x2, sigma2, variance, key = ctx.saved_tensors
+        saved = x, weight, log_sigma2, x2, sigma2, variance = ctx.saved_tensors
+        for tensor in saved[:5]:
+            if not _gate.has_memory(tensor, tensor.nbytes):
+                _gate.require_memory(tensor, "a tensor that a variational layer saved")
+        grad_y = _gate.densified(grad_y)
         if torch.is_grad_enabled():  # create_graph: the saved intermediates have no history.
             x2, sigma2 = x * x, log_sigma2.exp()
             variance = F.linear(x2, sigma2)
-        grad_v, shape = variance_gradient(grad_y, variance, key, *ctx.plan), x.shape
+        grad_v, shape = ctx.plan.sweep(ctx.key, grad_y, variance, True), x.shape
         if len(shape) != 2:
             x, x2, grad_y, grad_v = (t.reshape(-1, t.shape[-1]) for t in (x, x2, grad_y, grad_v))
         wants_x, wants_weight, wants_log_sigma2, wants_bias = ctx.needs_input_grad
@@ -51,24 +52,22 @@ class _Linear(Function):
         )
 
 
-_apply = super(Function, _Linear).apply  # type: ignore[misc]  # See lbd_kernels._dropout.autograd.
+_apply = bare_apply(_Linear)
 
 
-def fits(x: Tensor, weight: Tensor, log_sigma2: Tensor) -> bool:
-    """Whether :func:`linear` applies: to plain dense tensors of one precision, run eagerly."""
-    return (
-        not is_traced(x, weight)
-        and type(log_sigma2) in (Tensor, torch.nn.Parameter)
+def variational_linear(
+    x: Tensor, weight: Tensor, log_sigma2: Tensor, bias: Tensor | None
+) -> Tensor | None:
+    """Return the layer's sample, or None unless these are plain dense tensors of one precision."""
+    fits = (
+        _gate.route(x, weight, log_sigma2, bias) == _gate.DIRECT
         and x.device == weight.device == log_sigma2.device
         and x.dtype == weight.dtype == log_sigma2.dtype
+        and x.itemsize >= 4
         and weight.shape == log_sigma2.shape
         and weight.numel() > 0
         and x.layout == torch.strided
         and not x.is_nested
         and not torch.is_autocast_enabled(x.device.type)
     )
-
-
-def linear(x: Tensor, weight: Tensor, log_sigma2: Tensor, bias: Tensor | None) -> Tensor:
-    refuse_transforms()
-    return _apply(x, weight, log_sigma2, bias)
+    return _apply(x, weight, log_sigma2, bias) if fits else None

@@ -26,8 +26,11 @@ def keep_prob(keep_logit: Tensor) -> Tensor:
     """
     # Apple's GPUs have no float64.
     logit = (keep_logit.cpu() if keep_logit.is_mps else keep_logit).detach().double()
-    level = torch.floor(LEVELS * torch.sigmoid(logit) + 0.5).clamp(1, LEVELS - 1)
-    return (level / LEVELS).float().to(keep_logit.device)
+    return to_level(torch.sigmoid(logit)).float().to(keep_logit.device)
+
+
+def to_level(probability: Tensor) -> Tensor:
+    return torch.floor(LEVELS * probability + 0.5).clamp(1, LEVELS - 1) / LEVELS
 
 
 def mask_input(x: Tensor, bias: Tensor | None, activation: str | None) -> tuple[Tensor, Tensor]:
@@ -61,10 +64,17 @@ def dropout_forward(
         >>> dropout_forward(torch.ones(2), torch.zeros(1), u, antithetic=True)
         tensor([0., 2.])
     """
-    _, h = mask_input(x, bias, activation)
-    k = keep_prob(keep_logit).to(h.dtype)
+    k = keep_prob(keep_logit).to(torch.promote_types(x.dtype, torch.float32))
     z = u > 1 - k if antithetic else u < k
-    y = h * ((z if flipped is None else z ^ (flipped != 0)) / k)
+    z = z if flipped is None else z ^ (flipped != 0)
+    return apply_mask(x, z / k, bias, activation, residual)
+
+
+def apply_mask(
+    x: Tensor, m: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
+) -> Tensor:
+    """Return ``activation(x + bias) * m + residual``."""
+    y = mask_input(x, bias, activation)[1] * m
     if residual is None:
         return y.to(x.dtype)
     return (y + residual).to(torch.promote_types(x.dtype, residual.dtype))
@@ -99,32 +109,63 @@ def dropout_backward(
         activation: That call's activation.
     """
     estimator = estimator or ("one-pass" if gap is None else "arm")
-    a, h = mask_input(x, bias, activation)
-    k = keep_prob(keep_logit).to(h.dtype)
-    z = (u < k).to(h.dtype)
-    m = z / k
-    g = (grad_y.to(h.dtype) * h).sum_to_size(u.shape)
-    gap = h.new_zeros(()) if gap is None else gap.to(h.dtype)
-    through_scale = -(1 - k) * m * g  # Through the 1 / k in m, which the paper leaves out.
-    if estimator == "one-pass":
-        terms = (1 - m) * g / 2
-    elif estimator == "arm":  # Algorithm 1 of the paper's supplement.
-        terms = gap * (u - 0.5) + through_scale
-    elif estimator == "disarm":  # Dong et al. 2020.
-        terms = gap * ((u > 1 - k).to(h.dtype) - z) * torch.maximum(k, 1 - k) / 2 + through_scale
-    elif estimator == "flip":  # g / k is the linear guess at L(z = 1) - L(z = 0).
-        terms = (1 - k) * (1 - m) * g
-        if flipped is not None:
-            correction = flipped * k * (1 - k) * ((1 - 2 * z) * gap - g / k)
-            terms = terms + torch.where(flipped != 0, correction, 0)
-    else:
-        raise ValueError(
-            f'Unknown estimator {estimator!r}. Pass "arm", "disarm", "flip" or "one-pass".'
-        )
+    k = keep_prob(keep_logit).to(torch.promote_types(x.dtype, torch.float32))
+    by_gap = None if gap is None else gap_factor(estimator, u, k)
+    grad_x, g = through_mask(grad_y, x, (u < k) / k, bias, activation)
+    terms = logit_terms(estimator, u < k, k, g, by_gap, gap, flipped)
+    return grad_x.to(x.dtype), terms.sum_to_size(keep_logit.shape)
 
+
+def through_mask(
+    grad_y: Tensor, x: Tensor, m: Tensor, bias: Tensor | None, activation: str | None
+) -> tuple[Tensor, Tensor]:
+    """Return the gradients of :func:`apply_mask` by ``x`` and by ``m``. The second is ``g``."""
+    a, h = mask_input(x, bias, activation)
     grad_x = grad_y * m
     if activation == "relu":
         grad_x = torch.where(a <= 0, 0, grad_x)
     elif activation == "gelu":
         grad_x = grad_x * (torch.special.ndtr(a) + a * torch.exp(-a * a / 2) / math.sqrt(math.tau))
-    return grad_x.to(x.dtype), terms.sum_to_size(keep_logit.shape)
+    return grad_x, (grad_y.to(h.dtype) * h).sum_to_size(m.shape)
+
+
+def g_factor(estimator: str, m: Tensor, k: Tensor) -> Tensor:
+    """Return what multiplies ``g`` in the gradient of an entry's logit."""
+    if estimator == "one-pass":
+        return (1 - m) / 2
+    if estimator == "flip":  # g / k is the linear guess at L(z = 1) - L(z = 0).
+        return (1 - k) * (1 - m)
+    if estimator in ("arm", "disarm"):  # Through the 1 / k in m, which the papers leave out.
+        return -(1 - k) * m
+    raise ValueError(
+        f'Unknown estimator {estimator!r}. Pass "arm", "disarm", "flip" or "one-pass".'
+    )
+
+
+def gap_factor(estimator: str, u: Tensor, k: Tensor) -> Tensor | None:
+    """Return what multiplies the gap there, if the second pass had the antithetic masks."""
+    if estimator == "arm":  # Algorithm 1 of the paper's supplement.
+        return u - 0.5
+    if estimator == "disarm":  # Dong et al. 2020.
+        return ((u > 1 - k).to(k.dtype) - (u < k).to(k.dtype)) * torch.maximum(k, 1 - k) / 2
+    return None
+
+
+def logit_terms(
+    estimator: str,
+    z: Tensor,
+    k: Tensor,
+    g: Tensor,
+    by_gap: Tensor | None,
+    gap: Tensor | None,
+    flipped: Tensor | None,
+) -> Tensor:
+    """Return the gradient of each entry's logit. ``by_gap`` is from :func:`gap_factor`."""
+    terms = g_factor(estimator, z / k, k) * g
+    gap = g.new_zeros(()) if gap is None else gap.to(g.dtype)
+    if by_gap is not None:
+        terms = terms + by_gap.to(g.dtype) * gap
+    if estimator == "flip" and flipped is not None:
+        correction = flipped * k * (1 - k) * (torch.where(z, -gap, gap) - g / k)
+        terms = terms + torch.where(flipped != 0, correction, 0)
+    return terms

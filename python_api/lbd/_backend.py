@@ -4,14 +4,14 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from lbd_kernels._backends import choice as _dispatch
+from lbd_kernels import backend_name, choose_backend
 
 
 def backend(device: torch.device | str = "cpu") -> str:
     """Return the backend that runs float32 tensors on a device.
 
-    It is ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"reference"``. For a GPU this runs the first-use
-    check.
+    It is ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"reference"``. For a GPU this compiles and checks
+    one kernel.
 
     Example:
         >>> with use_backend("reference"):
@@ -19,7 +19,7 @@ def backend(device: torch.device | str = "cpu") -> str:
         'reference'
     """
     # As a tensor reports it: "cuda" gains its index, and a missing device raises.
-    return _dispatch.select(torch.empty(0, device=device).device, torch.float32)[0]
+    return backend_name(torch.empty(0, device=device).device)
 
 
 class _RestoreBackend:
@@ -30,7 +30,7 @@ class _RestoreBackend:
         pass
 
     def __exit__(self, *exception: object) -> None:
-        _dispatch.choose(self._previous)
+        choose_backend(self._previous)
 
 
 def use_backend(name: str | None) -> AbstractContextManager[None]:
@@ -42,4 +42,4 @@ def use_backend(name: str | None) -> AbstractContextManager[None]:
         name: ``"cpu"``, ``"triton"``, ``"cuda"``, ``"reference"``, or None for the automatic
             choice. The first use of ``"cuda"`` builds its kernels, with nvcc and ninja.
     """
-    return _RestoreBackend(_dispatch.choose(name))
+    return _RestoreBackend(choose_backend(name))

@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 
 from lbd._common.modules import check_number
-from lbd._layers.bernoulli import BernoulliDropout, LearnableDropout
+from lbd._layers.bernoulli import LearnableDropout
 from lbd._layers.fusion import without_noise
-from lbd_kernels._dropout.options import Fused
+from lbd_kernels import Fused
 
 __all__ = ["ConcreteDropout", "GaussianDropout"]
 
 
 class _SmoothDropout(LearnableDropout):
-    forward = BernoulliDropout.forward  # Without the shortcut to the Bernoulli kernels.
-
     def __init__(self, p: float = 0.5, *, channels: bool = False, **options: Any) -> None:
         options.setdefault("dim", 1 if channels else -1)
         super().__init__(p, **options)
@@ -31,7 +29,7 @@ class _SmoothDropout(LearnableDropout):
         raise NotImplementedError
 
     def _mask(
-        self, x: Tensor, keep_logit: Tensor | float, shape: tuple[int, ...], fused: Fused | None
+        self, x: Tensor, keep_logit: Any, shape: tuple[int, ...] | None, fused: Fused | None
     ) -> Tensor:
         dtype = torch.promote_types(x.dtype, torch.float32)
         if self.channels and x.dim():
@@ -39,7 +37,10 @@ class _SmoothDropout(LearnableDropout):
             blank = x.new_empty([n if d in own else 1 for d, n in enumerate(x.shape)], dtype=dtype)
         else:
             blank = torch.empty_like(x, dtype=dtype)
-        logit = torch.as_tensor(keep_logit, device=x.device).view(shape)
+        # Copying a frozen rate from the host would wait for a GPU.
+        logit = (
+            blank.new_full((), keep_logit) if shape is None else keep_logit.to(x.device).view(shape)
+        )
         noise = self._noise(blank, logit).to(x.dtype)
         return x * noise if fused is None else without_noise(x, fused, noise)
 

@@ -7,23 +7,21 @@ example. For an unbiased gradient it must not depend on an earlier learnable mas
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from lbd._common.losses import check_type, misfit
 from lbd._common.uncompiled import uncompiled
-from lbd._layers import fusion as _neighbours
-from lbd._layers import passes as _passes
-from lbd_kernels._dropout import autograd as _autograd
-from lbd_kernels._dropout import call as _call
-from lbd_kernels._dropout import tokens as _tokens
-from lbd_kernels._dropout.options import Fused
+from lbd._layers import fusion, passes
+from lbd_kernels import Fused, Recipient, attach_gap, check_input, is_token, prepare_dropout
 
 __all__ = ["dropout", "dropout_pair", "pair_loss"]
 
 
 def _logit_shape(x: Tensor, keep_logit: Tensor, channels: bool) -> tuple[int, ...]:
     """Check the arguments, and return the logits' shape as it broadcasts against ``x``."""
-    _call.check_input(x)
+    check_input(x)
     if not isinstance(keep_logit, Tensor) or not keep_logit.is_floating_point():
         kind = keep_logit.dtype if isinstance(keep_logit, Tensor) else type(keep_logit).__name__
         raise TypeError(
@@ -49,13 +47,13 @@ def _logit_shape(x: Tensor, keep_logit: Tensor, channels: bool) -> tuple[int, ..
 def _gather(
     x: Tensor, channels: bool, bias: Tensor | None, activation: str | None, residual: Tensor | None
 ) -> Fused:
-    _call.check_input(x)
-    _neighbours.check_activation(activation)
+    check_input(x)
+    fusion.check_activation(activation)
     dim = min(1 - x.dim(), -1) if channels else -1
     if isinstance(bias, Tensor) and bias.dim() > 1 and bias.numel() == bias.shape[0]:
         dim = dim if channels else -bias.dim()
         bias = bias.flatten() if bias.dim() == -dim else bias
-    return _neighbours.gather(x, activation, bias, dim, residual)
+    return fusion.gather(x, activation, bias, dim, residual)
 
 
 def dropout(
@@ -85,17 +83,23 @@ def dropout(
         residual: Shaped as ``input``. The result has the wider of their dtypes.
 
     Example:
-        >>> import torch
         >>> sorted(set(dropout(torch.ones(1000), torch.zeros(1)).tolist()))
         [0.0, 2.0]
     """
+    for operand in (input, keep_logit):
+        if isinstance(operand, Proxy):  # torch.fx is tracing.
+            options = {"channels": channels, "training": training, "activation": activation}
+            keywords = {**options, "bias": bias, "residual": residual}
+            return operand.tracer.create_proxy(
+                "call_function", dropout, (input, keep_logit), keywords
+            )  # type: ignore[return-value]
     fused = None
     if bias is not None or activation is not None or residual is not None:
         fused = _gather(input, channels, bias, activation, residual)
     if not training:
-        return input if fused is None else _neighbours.without_noise(input, fused)
+        return input if fused is None else fusion.without_noise(input, fused)
     shape = _logit_shape(input, keep_logit, channels)
-    return _passes.dropout(None, input, keep_logit.resolve_neg(), shape, channels, 0, fused)
+    return passes.dropout(None, input, keep_logit, shape, channels, 0, fused)
 
 
 @uncompiled
@@ -122,7 +126,6 @@ def dropout_pair(
         estimator: ``"arm"`` or ``"disarm"``.
 
     Example:
-        >>> import torch
         >>> x, keep_logit = torch.randn(16, 8), torch.zeros(8, requires_grad=True)
         >>> h, antithetic_h, token = dropout_pair(x, keep_logit)
         >>> torch.equal(h + antithetic_h, 2 * x)  # At k = 0.5 the masks are complements.
@@ -135,24 +138,31 @@ def dropout_pair(
             f'dropout_pair takes the estimator "arm" or "disarm", but got {estimator!r}. '
             "For flip, use lbd.arm_loss."
         )
-    if _passes.state.current is not None:
+    if passes.state.current is not None:
         raise RuntimeError(
             "dropout_pair was called inside arm_loss, which runs both branches itself. "
             "Use lbd.functional.dropout there."
         )
     if antithetic_input is not None:
-        _call.check_input(antithetic_input)
+        check_input(antithetic_input)
         a, b = ((tuple(x.shape), x.dtype, x.device) for x in (input, antithetic_input))
         if a != b:
             raise ValueError(
                 f"antithetic_input must have the input's shape, dtype and device, {a}, but has "
                 f"{b}. Pass the same layer's input from the antithetic branch."
             )
-    call = _call.prepare(input, keep_logit.resolve_neg(), shape, channels, estimator)
+    call = prepare_dropout(input, keep_logit, shape, channels, None, estimator)
     if antithetic_input is None:
-        return _autograd.dropout_pair(input, call)
-    output, token = _autograd.dropout_with_token(input, call)
-    return output, _autograd.antithetic_dropout(antithetic_input, call), token
+        return call.pair()
+    output, token = call.with_token()
+    other = antithetic_input.detach()
+    if other.stride() != output.stride():  # The noise follows the order in memory.
+        other = torch.empty_like(output).copy_(other)
+    return (
+        output,
+        prepare_dropout(other, keep_logit, shape, channels, key=call.key).antithetic(),
+        token,
+    )
 
 
 @uncompiled
@@ -167,7 +177,7 @@ def pair_loss(losses: Tensor, antithetic_losses: Tensor, tokens: Sequence[Tensor
     if (
         isinstance(tokens, Tensor)
         or not (tokens := list(tokens))
-        or not all(map(_autograd.is_token, tokens))
+        or not all(map(is_token, tokens))
         or len(set(tokens)) != len(tokens)
     ):
         raise ValueError(
@@ -185,4 +195,4 @@ def pair_loss(losses: Tensor, antithetic_losses: Tensor, tokens: Sequence[Tensor
             f"pair_loss got losses of shape {tuple(losses.shape)} from one branch and "
             f"{tuple(antithetic_losses.shape)} from the other. Reduce both in the same way."
         )
-    return _tokens.attach_gap(losses, antithetic_losses, [*map(_tokens.Recipient, tokens)])
+    return attach_gap(losses, antithetic_losses, [*map(Recipient, tokens)])

@@ -1,4 +1,4 @@
-"""Compile, without a GPU, each Triton kernel that the check cases launch. Run as a script."""
+"""Compile, without a GPU, each Triton kernel that `lbd check` launches. Run as a script."""
 
 import re
 import sys
@@ -7,10 +7,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lbd_kernels import _layout
-from lbd_kernels._backends import proof as _check
-from lbd_kernels._backends import proof_variational as _check_variational
-from lbd_kernels._backends.triton import backend as launcher
+from lbd_kernels._backends import choice, proof, survey, tiling
+from lbd_kernels._backends.triton import backend
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
@@ -29,7 +27,7 @@ class Driver:
 def compile_only(kernel, *args, grid, warmup, **kwargs):
     compiled = launch(kernel, *args, grid=grid, warmup=True, **kwargs)
     approximate = re.findall(r"div\.(?:full|approx)\.f32", compiled.asm.get("ptx", ""))
-    if compiled.name != "kl_kernel":
+    if compiled.name not in ("kl_kernel", "pick_kernel"):
         assert not approximate, f"{compiled.name} would not match the other backends' scale"
     print(compiled.name)
 
@@ -37,16 +35,14 @@ def compile_only(kernel, *args, grid, warmup, **kwargs):
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     launch, triton.JITFunction.run = triton.JITFunction.run, compile_only
-    launcher.tiling.FEWEST_BLOCKS = 1  # Take the looping form, as large tensors do.
-    for i, case in enumerate((*_check.QUICK_CASES[:3], _check.CASES[-2])):
-        x = torch.empty_permuted(case.shape, case.order or tuple(range(len(case.shape))))
-        layout = _layout.make_plan(case.shape, x.stride(), case.logit_shape, case.channels).layout
-        launcher._index_type = lambda largest, i=i: (
-            triton.language.int64 if i % 2 else triton.language.int32
+    tiling.STEPS = ((16, 1), (4, 1))  # Take the looping form, as large tensors do.
+    cpu = torch.device("cpu")
+    for i, layout in enumerate(list(survey.LAYOUTS.values())[:4]):
+        index, dtype = (
+            (triton.language.int32, triton.language.int64)[i % 2],
+            choice.KERNEL_DTYPES[i % 3],
         )
-        x = x.to(_check.KERNEL_DTYPES[i % 3])
-        logit, gap = torch.empty(layout.features), torch.empty(layout.examples)
-        _check._run(launcher.TritonBackend(), x, x, logit, gap, layout)
-        if i < 2:
-            x, wide = x.flatten(), x.flatten().float()
-            _check_variational.run(launcher.TritonBackend(), x, x, wide)
+        backend._index_type = lambda largest, index=index: index
+        trials = survey.dropout_trials(proof.small_layout(*layout), cpu, dtype)
+        for trial in trials + survey.variational_trials(2501, cpu, dtype) * (i < 2):
+            proof.run(backend.TritonBackend(), trial, proof.operands(trial), lambda tensor: tensor)

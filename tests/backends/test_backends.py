@@ -2,24 +2,22 @@
 
 import sys
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import lbd
 from lbd.__main__ import main
-from lbd_kernels._backends import choice as _dispatch
-from lbd_kernels._backends import proof as _check
+from lbd_kernels._backends import choice, proof, survey
 from lbd_kernels._backends.reference import ReferenceBackend
-from lbd_kernels._dropout import call as _call
+from lbd_kernels._dropout.form import ORDINARY, Wanted, make_form
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 @pytest.fixture(autouse=True)
-def _fresh_dispatch():
-    caches = _dispatch.load, _dispatch._obstacle, _dispatch._warn_once, _dispatch._select
+def _fresh_choice():
+    caches = choice.load, choice._unfit, choice._failure, choice._warn_once
     for cache in caches:
         cache.cache_clear()
     with lbd.use_backend(None):
@@ -28,34 +26,55 @@ def _fresh_dispatch():
         cache.cache_clear()
 
 
-class Faulty(ReferenceBackend):
-    """Gets one result slightly wrong."""
+def _roll(i):
+    return lambda operands: operands.__setitem__(i, operands[i].roll(1, 0))
+
+
+def _set(i, value):
+    return lambda operands: operands.__setitem__(i, value)
+
+
+def _fail(operands):
+    raise RuntimeError("ptxas failed")
+
+
+def _with_gap(estimator):
+    return lambda wanted: wanted.paired and wanted.estimator == estimator
+
+
+# What the check should report: the op, the variants that go wrong, and a change to their operands.
+FAULTS = {
+    "mask of the output": ("dropout_forward", bool, _set(0, 1)),
+    "output is off": ("dropout_forward", "flipped".__eq__, _set(7, None)),
+    "input gradient": ("dropout_backward", bool, _set(8, None)),
+    "bias gradient": ("dropout_backward", bool, _set(10, None)),
+    "arm gradient": ("dropout_backward", _with_gap("arm"), _roll(5)),
+    "disarm gradient": ("dropout_backward", _with_gap("disarm"), _roll(5)),
+    "flip gradient": ("dropout_backward", _with_gap("flip"), _roll(7)),
+    "flipped entry": ("pick_flips", lambda _: True, _roll(2)),
+    "variance gradient": ("sample", bool, _set(0, 1)),
+    "KL": ("variational_kl", bool, _set(2, (0.63576, 1.87320, 1.48695))),
+    "RuntimeError": ("dropout_forward", bool, _fail),
+}
+
+
+class Faulty:
+    """The reference, with one result slightly wrong."""
 
     def __init__(self, fault):
-        self.fault = fault
+        self.op, self.affects, self.spoil = FAULTS.get(fault, (None, None, None))
 
-    def dropout_forward(self, x, keep_logit, key, layout, y, antithetic, flips=None, fused=None):
-        flips = None if self.fault == "fused output" else flips
-        super().dropout_forward(x, keep_logit, key, layout, y, antithetic, flips, fused)
-        if self.fault == "mask":
-            y.view(-1)[-1] = not y.view(-1)[-1]
-        if self.fault == "RuntimeError":
-            raise RuntimeError("ptxas failed")
+    def __getattr__(self, op):
+        def bind(form, variant):
+            def kernel(*operands):
+                operands = list(operands)
+                if op == self.op and self.affects(variant):
+                    self.spoil(operands)
+                getattr(ReferenceBackend(), op)(form, variant)(*operands)
 
-    def dropout_backward(self, grad_y, x, keep_logit, key, layout, evidence, grad_x, *rest):
-        if self.fault == "input gradient":
-            grad_x = None
-        if str(self.fault).lower() == evidence.estimator:
-            evidence = evidence._replace(gap=evidence.gap.roll(1))
-        super().dropout_backward(grad_y, x, keep_logit, key, layout, evidence, grad_x, *rest)
+            return kernel
 
-    def sample_backward(self, grad_y, variance, key, grad_variance):
-        key = key + (self.fault == "variance gradient")
-        super().sample_backward(grad_y, variance, key, grad_variance)
-
-    def variational_kl(self, weight, log_sigma2, constants, *outputs):
-        constants = (0.63576, 1.87320, 1.48695) if self.fault == "KL" else constants
-        super().variational_kl(weight, log_sigma2, constants, *outputs)
+        return bind
 
 
 def test_use_backend_as_a_statement_and_as_a_block():
@@ -102,69 +121,68 @@ def test_without_the_extension_the_reference_runs_and_says_so_once(monkeypatch, 
     assert "No kernel was checked" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        "mask",
-        "input gradient",
-        "ARM",
-        "DisARM",
-        "flip",
-        "fused output",
-        "variance gradient",
-        "KL",
-        "RuntimeError",
-    ],
-)
-def test_the_check_finds_a_fault_and_leaves_the_rng_alone(fault):
-    state = torch.get_rng_state()
-    assert _check.first_fault(Faulty(None), CPU, torch.bfloat16, _check.QUICK_CASES) is None
-    assert fault in _check.first_fault(Faulty(fault), CPU, torch.bfloat16, _check.QUICK_CASES)
+@pytest.mark.parametrize("fault", [None, *FAULTS])
+def test_the_check_finds_a_fault_and_leaves_the_rng_alone(fault, monkeypatch):
+    monkeypatch.setattr(survey, "LAYOUTS", dict(list(survey.LAYOUTS.items())[1:3]))
+    state, found = torch.get_rng_state(), survey.first_fault(Faulty(fault), CPU, torch.bfloat16)
+    assert found is None if fault is None else fault in found
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def gpu_form(*shape):
+    return make_form(shape, torch.empty(shape).stride(), torch.float32, GPU, ())
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """The first-use checks that were made for a GPU. They run on the CPU."""
+    made, fault = [], proof.fault
+
+    def on_the_cpu(backend, trial):
+        made.append(trial)
+        return fault(backend, trial._replace(form=trial.form._replace(device=CPU)))
+
+    monkeypatch.setattr(proof, "fault", on_the_cpu)
+    return made
+
+
 @pytest.mark.parametrize("faulty", [0, 1, 2])
-def test_a_gpu_gets_the_first_backend_that_passes_at_first_use(monkeypatch, faulty):
-    checks, order = [], ["triton", "cuda", "reference"]
-
-    def check_on_the_cpu(backend, device, dtype, cases):
-        checks.append(device)
-        return _check.first_fault(backend, CPU, dtype, cases)
-
-    monkeypatch.setattr(_dispatch, "first_fault", check_on_the_cpu)
-    monkeypatch.setattr(_dispatch, "load", lambda n: Faulty("ARM" if n in order[:faulty] else None))
+def test_a_gpu_gets_the_first_backend_whose_kernel_passes_at_first_use(monkeypatch, trials, faulty):
+    order, arm = ["triton", "cuda", "reference"], Wanted(True, True, False, "arm", True)
+    monkeypatch.setattr(choice, "load", lambda n: Faulty("arm gradient" * (n in order[:faulty])))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [_dispatch.select(GPU, torch.float32)[0] for _ in range(2)] == [order[faulty]] * 2
-    assert [str(w.message).count("ARM is off") for w in caught] == [faulty] * bool(faulty)
+        for form in (gpu_form(4, 8), gpu_form(32, 128, 768)):
+            assert choice.select(None, "dropout_backward", form, arm)[0] == order[faulty]
+    assert [str(w.message).count("arm gradient is off") for w in caught] == [faulty] * bool(faulty)
     for name in order[:faulty]:
-        with lbd.use_backend(name), pytest.raises(RuntimeError, match="first-use check"):
-            _dispatch.select(GPU, torch.float32)
-    assert checks == [GPU] * min(faulty + 1, 2)
+        with pytest.raises(RuntimeError, match="first-use check"):
+            choice.select(name, "dropout_backward", form, arm)
+    # Only what was used has been checked, once for all shapes.
+    assert [trial.variant for trial in trials] == [arm] * min(faulty + 1, 2)
+    assert choice.select(None, "dropout_forward", form, ORDINARY)[0] == "triton"
 
 
-def test_a_graph_cannot_record_the_first_use_check_or_flips_choice(monkeypatch):
-    monkeypatch.setattr(_dispatch, "first_fault", lambda *args: None)
-    monkeypatch.setattr(_dispatch, "load", lambda name: Faulty(None))
+def test_a_graph_cannot_record_the_first_use_check_or_flips_choice(monkeypatch, trials):
+    monkeypatch.setattr(choice, "load", lambda name: Faulty(None))
     drop = lbd.LearnableDropout()
     with monkeypatch.context() as capture:
         capture.setattr(torch.cuda, "is_initialized", lambda: True)
         capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        with pytest.raises(RuntimeError, match="Run one step before capturing"):
-            _dispatch.select(GPU, torch.float32)
+        with pytest.raises(RuntimeError, match="Run one step of each kind before capturing"):
+            choice.backend_name(GPU)
         with pytest.raises(RuntimeError, match="same entries in every replay"):
             lbd.arm_loss(drop, lambda: drop(torch.ones(3)), estimator="flip")
-    assert _dispatch.select(GPU, torch.float32)[0] == "triton"
+    assert choice.backend_name(GPU) == "triton"
 
 
-def test_two_gpus_with_one_seed_draw_different_keys(monkeypatch):
-    randint, keys = torch.randint, []
-    monkeypatch.setattr(torch, "randint", lambda *args, device: randint(*args))
-    for index in (0, 1, 0):
-        torch.manual_seed(1)
-        x = SimpleNamespace(is_cpu=False, device=torch.device("cuda", index))
-        keys.append(_call.draw_key(x, None))
-    assert keys[2] == keys[0] != keys[1]
+def test_a_layer_follows_a_change_of_backend(monkeypatch):
+    drop, x, load = lbd.LearnableDropout(0.5), torch.ones(9), choice.load
+    drop(x)
+    monkeypatch.setattr(choice, "load", lambda n: load(n) if n == "cpu" else Faulty("RuntimeError"))
+    with lbd.use_backend("reference"), pytest.raises(RuntimeError, match="ptxas failed"):
+        drop(x)
+    assert set(drop(x).tolist()) == {0, 2}
 
 
 def test_the_first_use_check_passes_on_triton_under_autocast_and_inference_mode():
@@ -178,6 +196,6 @@ def test_the_check_command(monkeypatch, capsys):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert main(["check"]) == 0
     assert "ok       cpu (portable), torch.float16" in capsys.readouterr().out
-    monkeypatch.setattr("lbd._cli.check._candidates", lambda: [("broken", Faulty("ARM"), CPU)])
+    monkeypatch.setattr(survey, "_candidates", lambda: [("broken", Faulty("arm gradient"), CPU)])
     assert main(["check"]) == 1
     assert "FAILED   broken" in capsys.readouterr().out

@@ -5,7 +5,6 @@ import torch
 
 import lbd
 from lbd_kernels import reference
-from lbd_kernels._backends import choice as _dispatch
 from tests.kernels.parity import assert_the_last_rows, next_key, nonzero
 
 
@@ -47,9 +46,10 @@ def _free_gigabytes():
         return 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(_free_gigabytes() < 13, reason="needs 13 GB of free memory")
 @pytest.mark.parametrize("channels", [False, True])
 def test_more_than_2_to_the_31_elements(channels):
-    if _dispatch.select(torch.device("cpu"), torch.bfloat16)[0] != "cpu":
+    if lbd.backend("cpu") != "cpu":
         pytest.skip("the C++ kernels are not built")
     assert_the_last_rows(2**11 + 3, channels)

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import lbd
-from lbd_kernels._backends import choice as _dispatch
+from lbd_kernels._backends import choice
 from lbd_kernels._backends.cuda import backend as cuda
 from lbd_kernels._backends.cuda import build as cuda_build
+from tests.backends.test_cuda_kernels import launch_sampling
 from tests.conftest import missing
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
@@ -90,12 +91,13 @@ def test_what_a_user_with_a_gpu_is_told(home, monkeypatch, absent, message):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(_dispatch, "load", _dispatch.load.__wrapped__)
+    monkeypatch.setattr(choice, "load", choice.load.__wrapped__)
     with pytest.raises(RuntimeError, match=message):
         lbd.use_backend("cuda")
     assert lbd.backend() != "cuda"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would start")
 def test_the_real_library_loads_and_says_why_it_cannot_start():
     """It is the audit's build, so the two share it."""
@@ -104,8 +106,7 @@ def test_the_real_library_loads_and_says_why_it_cannot_start():
     except cuda_build.BuildError as error:
         missing(str(error))
     backend = cuda.CudaBackend(ctypes.CDLL(str(cuda_build.library([80, 90]))), lambda device: 0)
-    x = torch.ones(9)
     with pytest.raises(RuntimeError, match=r"did not start: .*(driver|device).*\. If the driver"):
-        backend.sample_forward(x, x, torch.tensor(1), x)
+        launch_sampling(backend, *torch.ones(2, 9))
     with pytest.raises(RuntimeError, match="need an NVIDIA GPU"):
         lbd.use_backend("cuda")

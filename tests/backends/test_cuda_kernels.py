@@ -12,11 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from lbd_kernels import _layout, reference
-from lbd_kernels._backends import proof as _check
-from lbd_kernels._backends import tiling
+from lbd_kernels import SampleForm, reference
+from lbd_kernels._backends import choice, tiling
 from lbd_kernels._backends.cuda import backend as cuda
-from lbd_kernels._dropout.options import Evidence
+from lbd_kernels._dropout.form import ORDINARY, Wanted, make_form
 from tests.conftest import ROOT, missing
 from tests.kernels.parity import assert_masked_alike, assert_parity, nonzero, untouched_giant
 from tests.kernels.test_estimator_kernels import assert_estimator_parity
@@ -27,8 +26,12 @@ on_cuda = pytest.mark.parametrize("device", ["cuda", "cuda-emulated"], indirect=
 emulated = pytest.mark.parametrize("device", ["cuda-emulated"], indirect=True)
 
 
+def launch_sampling(backend, x, out, key=1):
+    backend.sample(SampleForm(x.numel(), x.device, x.dtype, x.dtype), False)(key, x, x, out)
+
+
 def run_each_kernel(device):
-    for dtype in _check.KERNEL_DTYPES:
+    for dtype in choice.KERNEL_DTYPES:
         widths = [False, *[True] * (dtype != torch.float32)]
         for width in (24, 37):
             x = nonzero((5, width), dtype, device=device)
@@ -48,10 +51,13 @@ def run_each_kernel(device):
 
 @emulated
 def test_each_kernel_of_the_library_is_reached(device, cuda_on_host, monkeypatch):
-    launched, launch = set(), cuda.CudaBackend._launch
-    monkeypatch.setattr(
-        cuda.CudaBackend, "_launch", lambda *args: (launched.add(args[1]), launch(*args))
-    )
+    launched, launch = set(), cuda.CudaBackend.launcher
+
+    def noting(backend, name, *rest):
+        start = launch(backend, name, *rest)
+        return lambda *fields: (launched.add(name), start(*fields))
+
+    monkeypatch.setattr(cuda.CudaBackend, "launcher", noting)
     run_each_kernel(device)
     symbols = subprocess.check_output(["nm", cuda_on_host._name], text=True)
     assert launched == set(re.findall(r" [tT] (\w+)_kernel$", symbols, re.M))
@@ -74,12 +80,10 @@ def test_each_kernel_of_the_library_is_reached(device, cuda_on_host, monkeypatch
 )
 def test_threads_that_take_several_steps(device, shape, logit_shape, order, channels, monkeypatch):
     """Small tensors are cut up as large ones are."""
-    monkeypatch.setattr(tiling, "FEWEST_BLOCKS", 1)
-    for name in ("_fold", "_slabs"):
-        monkeypatch.setattr(cuda, name, getattr(cuda, name).__wrapped__)
+    monkeypatch.setattr(tiling, "STEPS", ((16, 1), (4, 1)))
     x = nonzero(shape, order=order, device=device)
-    layout = _layout.make_plan(shape, x.stride(), logit_shape, channels).layout
-    assert (cuda._slabs(layout, True)[2][4] if channels else tiling.fold(layout, 1, 1).steps) > 1
+    form = make_form(shape, x.stride(), x.dtype, device, logit_shape, channels)
+    assert (cuda._slabs(form.layout, True)[2][4] if channels else tiling.fold(form).steps) > 1
     for estimator in ("arm", "flip"):
         assert_estimator_parity(x, logit_shape, channels, estimator, True)
     assert_fused_parity(x, 1, channels, "bias gelu residual")
@@ -108,49 +112,49 @@ def last_blocks(library, count):
 @pytest.mark.parametrize("channels", [False, True])
 def test_the_last_blocks_of_more_than_2_to_the_31_elements(cuda_on_host, channels):
     """The host is too slow for them all. The memory before them is never touched."""
-    (x, y, layout, key, expected), logit = untouched_giant(channels), torch.zeros(1)
+    (x, y, form, key, expected), logit = untouched_giant(channels), torch.zeros(1)
     backend = cuda.CudaBackend(cuda_on_host, lambda device: 0)
     with last_blocks(cuda_on_host, 4):
-        backend.dropout_forward(x, logit, key, layout, y, None)
+        backend.dropout_forward(form, ORDINARY)(key, logit, x, y, *[None] * 4)
         assert_masked_alike(y[-1], expected)
         y[-1] = 0
-        backend.dropout_backward(x, x, logit, key, layout, Evidence("one-pass"), y, None)
+        backward = backend.dropout_backward(form, Wanted(True, False, False, "one-pass", False))
+        backward(key, logit, x, x, *[None] * 4, y, None, None)
         assert_masked_alike(y[-1], expected)
-        backend.sample_forward(x, x, key, y)
+        launch_sampling(backend, x, y, key)
     eps = reference.normals(key, 256, start=x.numel() - 256)
     expected = reference.sample_forward(x[-1, -1, -256:], x[-1, -1, -256:], eps)
     torch.testing.assert_close(y[-1, -1, -256:], expected)
 
 
 def test_a_launch_goes_to_the_stream_of_the_tensors_device(cuda_on_host):
-    x = torch.ones(9)
-    backend = cuda.CudaBackend(cuda_on_host, {x.get_device(): 2**40 + 16}.get)
-    backend.sample_forward(x, x, torch.tensor(1), torch.empty(9))
+    launch_sampling(cuda.CudaBackend(cuda_on_host, {0: 2**40 + 16}.get), *torch.ones(2, 9))
     assert ctypes.c_void_p.in_dll(cuda_on_host, "last_stream").value == 2**40 + 16
 
 
 @pytest.mark.parametrize(
     ("threads", "job", "error"),
-    [(2**40, cuda._SAMPLE, "invalid configuration"), (1, cuda._KEEP, "invalid argument")],
+    [(2**40, cuda._SAMPLE, "invalid configuration"), (1, cuda._PICK, "invalid argument")],
     ids=["too many blocks", "the wrong job"],
 )
 def test_a_refused_launch_raises(cuda_on_host, threads, job, error):
     backend = cuda.CudaBackend(cuda_on_host, lambda device: 0)
     fields = job.unpack(bytes(job.size))[2:]
     with pytest.raises(RuntimeError, match=f"float32 did not start: {error}"):
-        backend._launch("sample_forward_float32_float32", torch.ones(1), threads, job, *fields)
+        backend.launcher("sample_forward_float32_float32", torch.device("cpu"), threads, job)(
+            *fields
+        )
 
 
 @pytest.mark.skipif(not os.environ.get("LBD_OVERRUN"), reason="a part of the next test")
 @emulated
 def test_zz_overrun(device, cuda_on_host):
     """It ends the process, so it comes last."""
-    x = torch.ones(1001)
-    cuda.CudaBackend(cuda_on_host, lambda device: 0).sample_forward(
-        x, x, torch.tensor(1), torch.empty(1000)
-    )
+    backend = cuda.CudaBackend(cuda_on_host, lambda device: 0)
+    launch_sampling(backend, torch.ones(1001), torch.empty(1000))
 
 
+@pytest.mark.slow
 def test_the_parity_suite_under_address_sanitizer():
     """It must pass, and the sanitizer must then catch a write of one element too many."""
     names = ("libasan.so", "libstdc++.so")  # The first needs the second, for torch's exceptions.

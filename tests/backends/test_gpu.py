@@ -11,13 +11,10 @@ import torch
 from torch import nn
 
 import lbd
-from lbd._layers import passes as _passes
-from lbd_kernels import reference
-from lbd_kernels._variational.kl import variational_kl
-from lbd_kernels._variational.sampling import sample
+from lbd_kernels import reference, sample
 from tests.backends.test_cuda_kernels import run_each_kernel
 from tests.kernels.parity import assert_the_last_rows, next_key, nonzero
-from tests.kernels.test_variational_kernels import PAPER, assert_near
+from tests.kernels.test_variational_kernels import PAPER, assert_near, kl_of
 from tests.objective.test_unbiased import ESTIMATORS, arm, errors
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -131,7 +128,7 @@ def test_sampling_and_the_kl_of_more_than_2_to_the_31_elements(gpu):
     tail, key = x[-999:].copy_(1 + torch.rand(999)).double(), next_key(gpu)
     eps = reference.normals(key, 999, start=numel - 999)
     assert_near(sample(x, x)[-999:], reference.sample_forward(tail, tail, eps), 1e-5)
-    kl = variational_kl(x, torch.zeros(numel, device=gpu), PAPER)
+    kl = kl_of(x, torch.zeros(numel, device=gpu), PAPER)
     assert_near(kl, reference.kl_forward(tail, torch.zeros_like(tail)).sum(), 0)
 
 
@@ -208,7 +205,7 @@ def no_waiting():
 
 
 @pytest.mark.parametrize("estimator", [None, *ESTIMATORS])
-def test_after_its_first_step_training_never_waits(gpu, estimator, monkeypatch):
+def test_after_its_first_step_training_never_waits(gpu, estimator):
     """The rehearsal is on the meta device, whose tensors cannot be read either."""
     model = nn.Sequential(
         lbd.LearnableDropout1d(0.2, num_features=6),
@@ -229,7 +226,6 @@ def test_after_its_first_step_training_never_waits(gpu, estimator, monkeypatch):
     step()
     if gpu.type == "cpu":
         model, x = model.to("meta"), x.to("meta")
-        monkeypatch.setattr(_passes, "_rng_position", lambda key: 0)
     with no_waiting() if x.is_cuda else lbd.use_backend("reference"):
         gradients = step()
         with pytest.raises(RuntimeError):

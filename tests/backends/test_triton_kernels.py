@@ -3,24 +3,25 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from lbd_kernels import _layout
+from lbd_kernels._backends import tiling
+from lbd_kernels._dropout.form import ORDINARY, make_form
 from tests.kernels.parity import assert_masked_alike, assert_parity, nonzero, untouched_giant
 
-launcher = pytest.importorskip("lbd_kernels._backends.triton.backend", exc_type=ImportError)
+backend = pytest.importorskip("lbd_kernels._backends.triton.backend", exc_type=ImportError)
+launcher = pytest.importorskip("lbd_kernels._backends.triton.launcher", exc_type=ImportError)
 on_triton = pytest.mark.parametrize("device", ["triton"], indirect=True)
 
 
 @pytest.fixture
 def long_programs(monkeypatch):
     """Tile small tensors as large ones are tiled."""
-    monkeypatch.setattr(launcher.tiling, "FEWEST_BLOCKS", 1)
-    for name in ("_element_tiling", "_channel_tiling"):
-        monkeypatch.setattr(launcher, name, getattr(launcher, name).__wrapped__)
+    monkeypatch.setattr(tiling, "STEPS", ((16, 1), (4, 1)))
 
 
 @on_triton
@@ -36,9 +37,9 @@ def long_programs(monkeypatch):
 )
 def test_programs_that_walk_several_tiles(device, shape, logit_shape, order, channels):
     x = nonzero(shape, order=order, device=device)
-    layout = _layout.make_plan(shape, x.stride(), logit_shape + (1,) * channels, channels).layout
-    _, tiling = (launcher._channel_tiling if channels else launcher._element_tiling)(layout)
-    assert tiling["STEPS" if channels else "ROWS"] > 1
+    form = make_form(shape, x.stride(), x.dtype, device, logit_shape + (1,) * channels, channels)
+    _, tiles = (backend._channel_tiling if channels else backend._element_tiling)(form)
+    assert tiles["STEPS" if channels else "ROWS"] > 1
     assert_parity(x, logit_shape, channels)
 
 
@@ -48,23 +49,43 @@ def test_the_last_programs_of_more_than_2_to_the_31_elements(monkeypatch, channe
     """The interpreter is too slow for them all. The memory before them is never touched."""
     from triton.runtime import interpreter
 
-    x, y, layout, key, expected = untouched_giant(channels)
-    builder, launch = interpreter.interpreter_builder, launcher.TritonBackend._launch
+    (x, y, form, key, expected), builder = (
+        untouched_giant(channels),
+        interpreter.interpreter_builder,
+    )
 
-    def last_four(backend, kernel, programs, *args, **kwargs):
-        def place(i, *_):
-            builder.grid_idx = (programs - 4 + i, 0, 0)
+    class LastFour(launcher.Launcher):
+        def __init__(self, kernel, programs, *args, **kwargs):
+            def place(i, *_):
+                builder.grid_idx = (programs - 4 + i, 0, 0)
 
-        monkeypatch.setattr(builder, "set_grid_idx", place)
-        launch(backend, kernel, 4, *args, **kwargs)
+            monkeypatch.setattr(builder, "set_grid_idx", place)
+            super().__init__(kernel, 4, *args, **kwargs)
 
-    monkeypatch.setattr(launcher.TritonBackend, "_launch", last_four)
+    monkeypatch.setattr(backend.TritonBackend, "launcher", LastFour)
     monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *args: None)
 
-    launcher.TritonBackend().dropout_forward(x, 0.0, key, layout, y, None)
+    forward = backend.TritonBackend().dropout_forward(form, ORDINARY)
+    forward(key, torch.zeros(1), x, y, *[None] * 4)
     assert_masked_alike(y[-1], expected)
 
 
+def test_a_long_wait_for_the_compiler_is_announced_once(monkeypatch, capsys):
+    monkeypatch.setattr(launcher, "_PATIENCE", 60)
+    notice = launcher._Notice()
+    with notice.if_slow():
+        pass
+    assert not capsys.readouterr().err
+    notice.waited = 60  # Many short waits count as one long one.
+    for _ in range(2):
+        with notice.if_slow():
+            deadline = time.monotonic() + 30
+            while not notice.given and time.monotonic() < deadline:
+                time.sleep(0.01)
+    assert capsys.readouterr().err.count("lbd is compiling") == 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_kernels_compile_for_a_gpu(target, tmp_path):
     """The interpreter accepts code that the compiler does not."""
@@ -77,5 +98,5 @@ def test_kernels_compile_for_a_gpu(target, tmp_path):
     sweeps = [f"{a}_{b}_kernel" for a in ("element", "channel") for b in ("forward", "backward")]
     assert set(result.stdout.split()) == {
         *sweeps,
-        *(f"{n}_kernel" for n in ("keep_prob", "entry", "sample", "kl")),
+        *(f"{n}_kernel" for n in ("pick", "sample", "kl")),
     }

@@ -276,8 +276,9 @@ def the_tuner_refuses_fsdp():
 
 @check()
 def the_trainers_tune():
-    import conftest  # noqa: F401
     import test_tuner_in_trainers as own
+
+    import tests.conftest  # noqa: F401
 
     trainer = own.hugging_face(sys.argv[1], ddp_backend="gloo", save_strategy="no")
     trainer.train()
@@ -292,8 +293,9 @@ def the_trainers_tune():
 
 @check()
 def the_hugging_face_trainer():
-    import conftest  # noqa: F401
     import test_trainers
+
+    import tests.conftest  # noqa: F401
 
     def gradients(cls, **options):
         torch.manual_seed(0)

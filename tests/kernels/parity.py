@@ -8,15 +8,17 @@ import pytest
 import torch
 
 import lbd
-from lbd_kernels import _layout, reference
-from lbd_kernels._dropout import autograd as _autograd
-from lbd_kernels._dropout import call as _call
+from lbd_kernels import _noise, prepare_dropout, reference
+from lbd_kernels._dropout.form import make_form
 
 
 def next_key(device="cpu"):
     """Return the key that the next dropout call will draw."""
+    device = torch.device(device)
     with torch.random.fork_rng():
-        return torch.randint(2**63 - 1, (), device=device)
+        if device.type == "cpu":
+            return torch.randint(2**63 - 1, ())
+        return _noise.key_tensor(_noise.key_source(device)(), device)
 
 
 def nonzero(shape, dtype=torch.float32, order=None, device="cpu"):
@@ -28,7 +30,7 @@ def nonzero(shape, dtype=torch.float32, order=None, device="cpu"):
 
 def uniforms_of(key, y, channels):
     """Return the uniforms of an output, and their positions, shaped to broadcast against it."""
-    count = y.shape[:2].numel() if channels else y.numel()
+    count, key = y.shape[:2].numel() if channels else y.numel(), _noise.key_tensor(key, y.device)
     both = reference.uniforms(key, count), torch.arange(count, device=y.device)
     if channels:
         return [t.view(y.shape[:2] + (1,) * (y.dim() - 2)) for t in both]
@@ -85,9 +87,9 @@ def assert_the_last_rows(rows, channels, device="cpu"):
     operands = tail.double(), logit.detach().view(4, 1), u
 
     # Not dropout_pair, which would need a third such tensor.
-    y, token = _autograd.dropout_with_token(
-        x.requires_grad_(), _call.prepare(x, logit, (4, 1), channels, "arm")
-    )
+    y, token = prepare_dropout(
+        x.requires_grad_(), logit, (4, 1), channels, None, "arm"
+    ).with_token()
     assert_masked_alike(y[-2:].detach(), reference.dropout_forward(*operands))
     y.untyped_storage().resize_(0)
     grad_x, arm = torch.autograd.grad([y, token], [x, logit], [x.detach(), gap])
@@ -98,7 +100,7 @@ def assert_the_last_rows(rows, channels, device="cpu"):
 
 def untouched_giant(channels):
     """Over 2^31 elements, of which only the last example's are in memory. Returns the input, an
-    output, their layout, a key, and the last example's result at a logit of 0.
+    output, their form, a key, and the last example's result at a logit of 0.
     """
     rows, width, key = 2**19 + 16, 4096, torch.tensor(12345)
     try:
@@ -108,5 +110,5 @@ def untouched_giant(channels):
     x[-1] = nonzero((4, width // 4))
     each = 4 if channels else width
     u = reference.uniforms(key, each, start=(rows - 1) * each).view(4, -1)
-    layout = _layout.make_plan(x.shape, x.stride(), (), channels).layout
-    return x, y, layout, key, reference.dropout_forward(x[-1].double(), torch.zeros(1), u)
+    form = make_form(x.shape, x.stride(), x.dtype, x.device, (), channels)
+    return x, y, form, key, reference.dropout_forward(x[-1].double(), torch.zeros(1), u)

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import lbd
-from lbd_kernels._backends import choice as _dispatch
 from tests.kernels.parity import nonzero
 
 # Shape, the bias's dimension, order in memory, channel masks.
@@ -138,7 +137,7 @@ def test_activations_over_their_whole_range(device, activation):
         y = lbd.functional.dropout(h, logit, activation=activation if fused else None)
         results.append((y, torch.autograd.grad(y.sum(), x)))
     # The reference uses torch's float32 GELU, whose error depends on the processor.
-    atol = 2e-6 if _dispatch.select(device, x.dtype)[0] == "reference" else 5e-7
+    atol = 2e-6 if lbd.backend(device) == "reference" else 5e-7
     torch.testing.assert_close(*results, rtol=3e-7, atol=atol, equal_nan=True)
 
 
@@ -185,7 +184,7 @@ def test_the_function_takes_what_the_layers_take():
             assert torch.equal(y, layer.train(training)(x, bias=bias, residual=x))
 
 
-def test_without_a_mask_the_neighbours_remain():
+def test_without_a_mask_the_fused_steps_remain():
     x, bias, residual = torch.randn(3, 4), torch.randn(3), torch.randn(3, 4)
     active = F.gelu(x + bias[:, None])
     for layer, expected in (
@@ -213,7 +212,7 @@ def test_without_a_mask_the_neighbours_remain():
     ],
 )
 @pytest.mark.parametrize("training", [True, False])
-def test_bad_neighbours(options, error, message, training):
+def test_bad_fused_operands(options, error, message, training):
     with pytest.raises(error, match=message):
         lbd.functional.dropout(torch.ones(3, 4), torch.zeros(1), training=training, **options)
 

@@ -7,6 +7,7 @@ import torch
 
 import lbd
 from lbd_kernels import reference
+from lbd_kernels._backends.workspace import level_boundaries
 from tests.kernels.parity import assert_masked_alike, assert_parity, next_key, nonzero
 
 LAST = (0, 2, 3, 1)
@@ -120,6 +121,13 @@ def test_logits_next_to_a_rounding_boundary_give_one_mask_everywhere(device):
     scale = torch.maximum(y, antithetic)
     assert torch.equal(scale[scale > 0], (1 / reference.keep_prob(logit))[scale > 0])
     assert (scale > 0).float().mean() > 0.6
+
+
+def test_the_gpus_table_has_every_boundary_between_two_levels():
+    boundaries, levels = level_boundaries()[1:-1], torch.arange(1, 65535)
+    below = boundaries.nextafter(torch.tensor(-torch.inf))
+    assert torch.equal(reference.keep_prob(below) * 65536, levels)
+    assert torch.equal(reference.keep_prob(boundaries) * 65536, levels + 1)
 
 
 def test_the_scale_is_correctly_rounded_at_every_keep_probability(quick_device):

@@ -7,10 +7,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import lbd
-from lbd_kernels import _layout
-from lbd_kernels._dropout import picking as _picking
-from lbd_kernels._dropout import registered as _ops
-from lbd_kernels._dropout import tokens as _tokens
+from lbd_kernels._dropout import registered
+from lbd_kernels._dropout.form import FLIPPED, ORDINARY, make_form
+from lbd_kernels._variational import kl, sampling
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -66,17 +65,25 @@ def test_make_fx_records_the_op():
 
 def test_the_registered_ops_are_well_formed():
     x, logit, key = torch.randn(3, 4, 5).transpose(1, 2), torch.randn(4), torch.tensor(7)
-    layout = _ops.pack(_layout.make_plan(x.shape, x.stride(), (4,), False).layout)
-    flips, gap, narrow = torch.tensor([0, -1, 45]), torch.randn(3), x.bfloat16()
-    forward = narrow, logit, key, layout, [False], flips, "gelu", logit.clone(), 2, x
-    evidence, fused = ("flip", gap, flips, gap.abs()), ("gelu", logit.clone(), 2)
-    backward = x.contiguous(), narrow, logit, key, layout, [True] * 3, *evidence, *fused
+    flips, narrow, bias = torch.tensor([0, -1, 45]), x.bfloat16(), torch.randn(4)
+    plain = registered.describe(make_form(x.shape, x.stride(), x.dtype, x.device, (4,)))
+    form = make_form(
+        x.shape, x.stride(), narrow.dtype, x.device, (4,), False, 0, "gelu", 2, x.dtype
+    )
+    fused, noise = registered.describe(form), registered.as_bytes(key, logit)
+    token = torch.tensor([[0.5, -1, 2], [1, 2, 3], [0, -1, 0], [0, 2**24 - 1, 45]])
+    draws = torch.tensor([[3, 5, 1], [-1, 0, 1], [19, 2**23, 7]])
+    learned = x.clone().requires_grad_(), logit.clone().requires_grad_()
     for op, arguments in (
-        (_ops._forward_op, (x, logit, key, layout, [False, True], None, None, None, 0, None)),
-        (_ops._forward_op, forward),
-        (_ops._backward_op, backward),
-        (_picking._pick_op, (x, torch.tensor([[3, -1, 19], [5, 0, 2**23]]), layout, *fused)),
-        (_tokens.delivered, (torch.ones(2, 5),)),
+        (registered.dropout, (*learned, None, None, key, None, ORDINARY, "arm", [2, 3], *plain)),
+        (registered.dropout, (narrow, logit, bias, x, key, flips, FLIPPED, "flip", [], *fused)),
+        (
+            registered.dropout_backward,
+            (x.contiguous(), narrow, bias, noise, token, [True] * 3, "flip", *fused),
+        ),
+        (registered.pick_flips, (narrow, bias, draws, *fused)),
+        (sampling._sample_op, (x, x.abs(), key, list(x.stride()), False)),
+        (kl._kl_op, ([x], [x.clone()], [0.6, 1.9, 1.5], True)),
     ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 

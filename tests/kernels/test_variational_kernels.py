@@ -9,15 +9,17 @@ import torch
 from scipy import stats
 
 import lbd
-from lbd_kernels import reference
-from lbd_kernels._backends import choice as _dispatch
-from lbd_kernels._variational.kl import variational_kl
-from lbd_kernels._variational.sampling import sample
+from lbd_kernels import _noise, reference, sample, variational_kl
 from lbd_kernels.reference.variational import KL_CONSTANTS
 from tests.kernels.parity import next_key, nonzero
 
 PAPER = KL_CONSTANTS["2016"]
 SHAPES = [(), (1,), (3, 50), (2, 1031), (0, 4)]
+
+
+def kl_of(weight, log_sigma2, constants):
+    (kl,) = variational_kl([(weight, log_sigma2)], constants)
+    return kl
 
 
 def assert_near(actual, expected, atol):
@@ -43,7 +45,7 @@ def assert_sampling_parity(mean, variance, upstream=None):
 
 def assert_kl_parity(weight, log_sigma2, constants=PAPER):
     weight, log_sigma2 = weight.detach().requires_grad_(), log_sigma2.detach().requires_grad_()
-    kl = variational_kl(weight, log_sigma2, constants)
+    kl = kl_of(weight, log_sigma2, constants)
     actual = torch.autograd.grad(kl / 64, [weight, log_sigma2])
     operands = weight.detach().double(), log_sigma2.detach()
     assert kl.dtype == actual[1].dtype == torch.float32
@@ -53,9 +55,7 @@ def assert_kl_parity(weight, log_sigma2, constants=PAPER):
     ):
         assert_near(got, want / 64, 1e-7)
     with torch.no_grad():
-        torch.testing.assert_close(
-            variational_kl(weight, log_sigma2, constants), kl, equal_nan=True
-        )
+        torch.testing.assert_close(kl_of(weight, log_sigma2, constants), kl, equal_nan=True)
 
 
 def test_normals_are_box_muller_on_the_uniforms_at_any_start():
@@ -101,9 +101,9 @@ def test_the_reference_passes_gradcheck():
     with lbd.use_backend("reference"):
         for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
             assert check(lambda m, v: sample(m, v, torch.tensor(5)), inputs)
-            assert check(lambda w, s: variational_kl(w, s, PAPER), (weight, log_sigma2))
+            assert check(lambda w, s: kl_of(w, s, PAPER), (weight, log_sigma2))
             zero = torch.zeros_like(weight, requires_grad=True)
-            assert check(lambda w, s: variational_kl(w, s, PAPER), (zero, log_sigma2))
+            assert check(lambda w, s: kl_of(w, s, PAPER), (zero, log_sigma2))
     assert torch.autograd.gradcheck(reference.kl_forward, (weight, log_sigma2))
     assert torch.autograd.gradcheck(lambda m, v: reference.sample_forward(m, v, zero + 1), inputs)
 
@@ -120,6 +120,24 @@ def test_the_kl_matches_the_reference(device, dtype, shape):
     weight = (torch.randn(shape) * torch.exp(3 * torch.randn(shape) - 4)).to(device, dtype)
     log_sigma2 = (4 * torch.randn(shape) - 6).to(device)
     assert_kl_parity(weight, log_sigma2, KL_CONSTANTS["2017" if len(shape) % 2 else "2016"])
+
+
+@pytest.mark.parametrize("count", [3, 35], ids=["one launch", "two launches"])
+def test_a_gpu_takes_the_kl_of_many_weights_together(device, dtype, count, monkeypatch):
+    monkeypatch.setattr(_noise, "is_gpu", lambda device: True)
+    shapes = [(9, 1031), (1,), (3, 5, 2), *[(7 + i,) for i in range(count - 3)]]
+    weights = [nonzero(s, dtype, range(len(s))[::-1], device).requires_grad_() for s in shapes]
+    log_sigma2s = [torch.randn(s, device=device, requires_grad=True) for s in shapes]
+    pairs = list(zip(weights, log_sigma2s, strict=True))
+    (kl,) = variational_kl(pairs, PAPER)
+    gradients = torch.autograd.grad(kl / 2, weights + log_sigma2s)
+    exact = [(weight.detach().double(), other.detach()) for weight, other in pairs]
+    assert_near(kl, sum(reference.kl_forward(*pair).sum() for pair in exact), 0)
+    for i, pair in enumerate(exact):
+        for got, want in zip(gradients[i::count], reference.kl_backward(*pair), strict=True):
+            assert_near(got, want / 2, 1e-7)
+    with torch.no_grad():
+        torch.testing.assert_close(variational_kl(pairs, PAPER), [kl])
 
 
 def test_operands_may_lie_differently_in_memory(device):
@@ -149,7 +167,7 @@ def test_the_kl_at_extremes(device):
         assert_kl_parity(weight, torch.full_like(weight, log_sigma2))
     for weight, log_sigma2 in [(math.nan, 0), (1, math.nan), (0, math.nan)]:
         operands = [torch.tensor([1.0, x], device=device) for x in (weight, log_sigma2)]
-        kl = variational_kl(*(x.requires_grad_() for x in operands), PAPER)
+        kl = kl_of(*(x.requires_grad_() for x in operands), PAPER)
         assert kl.isnan()
         assert all(g.isnan().tolist() == [False, True] for g in torch.autograd.grad(kl, operands))
 
@@ -170,7 +188,7 @@ def test_many_blocks_agree_on_any_number_of_threads(cpu_device):
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            y, kl = sample(a, b, torch.tensor(1)), variational_kl(a, b, PAPER)
+            y, kl = sample(a, b, torch.tensor(1)), kl_of(a, b, PAPER)
             results.append((y, kl, *torch.autograd.grad(y.sum() + kl, [a, b])))
     finally:
         torch.set_num_threads(before)
@@ -179,7 +197,7 @@ def test_many_blocks_agree_on_any_number_of_threads(cpu_device):
 
 def test_the_kl_can_be_differentiated_twice_from_one_graph():
     weight, log_sigma2 = torch.randn(9, requires_grad=True), torch.randn(9, requires_grad=True)
-    kl = variational_kl(weight, log_sigma2, PAPER)
+    kl = kl_of(weight, log_sigma2, PAPER)
     (3 * kl).backward(retain_graph=True)
     (3 * kl).backward()
     want = reference.kl_backward(weight.detach(), log_sigma2.detach())
@@ -188,8 +206,8 @@ def test_the_kl_can_be_differentiated_twice_from_one_graph():
 
 def test_a_kl_of_millions_of_terms_is_summed_accurately():
     weight = torch.from_numpy(np.full(5_000_000, 0.3, np.float32))
-    kl = variational_kl(weight, torch.zeros_like(weight), PAPER)
-    assert _dispatch.select(weight.device, weight.dtype)[0] == "cpu"
+    kl = kl_of(weight, torch.zeros_like(weight), PAPER)
+    assert lbd.backend(weight.device) == "cpu"
     assert_near(kl, reference.kl_forward(weight[0].double(), torch.zeros(())) * len(weight), 0)
 
 
@@ -198,4 +216,4 @@ def test_mismatched_operands_never_reach_a_kernel(other):
     with pytest.raises(ValueError, match="Give log_sigma2 the shape and the device"):
         sample(torch.ones(4), other)
     with pytest.raises(ValueError, match="Give log_sigma2 the shape and the device"):
-        variational_kl(torch.ones(4), other, PAPER)
+        kl_of(torch.ones(4), other, PAPER)

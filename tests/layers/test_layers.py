@@ -220,15 +220,13 @@ def test_bad_arguments(arguments, error, message):
     ],
 )
 def test_bad_inputs_change_nothing(drop, x, error, message):
-    before = torch.get_rng_state(), drop._widest
+    before = torch.get_rng_state(), drop._count_features()
     with pytest.raises(error, match=message):
         drop(x)
-    torch.testing.assert_close((torch.get_rng_state(), drop._widest), before)
+    torch.testing.assert_close((torch.get_rng_state(), drop._count_features()), before)
 
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated", "ignore::torch.jit.TracerWarning")
-def test_torch_func_and_jit_tracing_are_refused_clearly():
+def test_jit_tracing_is_refused_clearly():
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
         torch.jit.trace(lbd.LearnableDropout(), torch.ones(3))
-    with pytest.raises(RuntimeError, match=r"torch\.func"):
-        torch.func.grad(lambda x: lbd.LearnableDropout()(x).sum())(torch.ones(3))

@@ -285,7 +285,7 @@ def test_the_fused_linear_node_equals_the_composed_one(shape, monkeypatch):
     for _ in range(2):
         nodes.append(type(layer(x).grad_fn).__name__)
         results.append(_gradients(layer, x, penalty))
-        monkeypatch.setattr("lbd_kernels._variational.linear.fits", lambda *tensors: False)
+        monkeypatch.setattr("lbd._layers.variational.variational_linear", lambda *tensors: None)
     assert nodes == ["_LinearBackward", "_SampleBackward"]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 

@@ -1,6 +1,6 @@
-"""The Triton kernels as a backend: tile sizes and launches. Importing this needs Triton."""
+"""The Triton kernels as a backend: their tiles and arguments. Importing this needs Triton."""
 
-import functools
+import itertools
 import math
 from typing import Any
 
@@ -8,23 +8,24 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from lbd_kernels._backends import tiling
-from lbd_kernels._backends.tiling import GROUP, THREADS, TILE, UNFUSED, add_up, cdiv, partial_sums
-from lbd_kernels._backends.triton import channels, elements, formulas, variational
-from lbd_kernels._dropout.options import ACTIVATIONS, ESTIMATORS, Evidence, Fused
-from lbd_kernels._layout import Layout
+from lbd_kernels._backends import Kernel, tiling
+from lbd_kernels._backends.tiling import GROUP, THREADS, TILE, Sums, cdiv, frozen_keep
+from lbd_kernels._backends.triton import channels, elements, picking, variational
+from lbd_kernels._backends.triton.launcher import Launcher, stream_getter
+from lbd_kernels._backends.workspace import workspace
+from lbd_kernels._dropout.form import ACTIVATIONS, ESTIMATORS, PICK_WINDOW, Form, Wanted
+from lbd_kernels._noise import Key
+from lbd_kernels._variational.form import Constants, KlForm, SampleForm
 
 
 def _index_type(largest: int) -> Any:
     return tl.int32 if largest < 2**31 else tl.int64
 
 
-@functools.lru_cache(maxsize=4096)
-def _element_tiling(
-    layout: Layout, biases: int = 1, bias_stride: int = 1
-) -> tuple[int, dict[str, Any]]:
+def _element_tiling(form: Form, sums_columns: bool = False) -> tuple[int, dict[str, Any]]:
     """Return the number of programs, and the arguments that describe their tiles."""
-    groups, steps, bands = tiling.fold(layout, biases, bias_stride)
+    layout, (biases, bias_stride) = form.layout, form.bias_axis
+    groups, steps, bands = tiling.fold(form, sums_columns)
     stride = layout.example_stride
     return bands * cdiv(groups, THREADS), {
         "numel": layout.numel,
@@ -43,9 +44,9 @@ def _element_tiling(
     }
 
 
-@functools.lru_cache(maxsize=4096)
-def _channel_tiling(layout: Layout) -> tuple[int, dict[str, Any]]:
+def _channel_tiling(form: Form) -> tuple[int, dict[str, Any]]:
     """As :func:`_element_tiling`. The layout's channels are innermost or outermost."""
+    layout = form.layout
     area = layout.example_stride // layout.channels
     last = layout.inner == 1
     row = layout.channels if last else area
@@ -59,6 +60,7 @@ def _channel_tiling(layout: Layout) -> tuple[int, dict[str, Any]]:
     slabs = cdiv(area, tile_area * steps)
     overshoot = tile_channels * area + tile_area * steps * (layout.channels + 1)
     return tiles * slabs, {
+        "features": layout.features,
         "entries": layout.examples * layout.channels,
         "channels": layout.channels,
         "area": area,
@@ -72,148 +74,154 @@ def _channel_tiling(layout: Layout) -> tuple[int, dict[str, Any]]:
     }
 
 
-def _flat_tiling(numel: int) -> dict[str, Any]:
-    return {"numel": numel, "RAGGED": numel % 16 != 0, "INDEX": _index_type(numel + TILE)}
-
-
 class TritonBackend:
+    launcher = Launcher
+
     def __init__(self, warp: int = 64 if torch.version.hip else 32) -> None:
         # Fusion is named because Triton's default is changing. No mask or output depends on it.
         self._options = {"num_warps": THREADS // warp, "enable_fp_fusion": True}
 
-    def _launch(
-        self, kernel: Any, programs: int, first: Tensor, /, *rest: Any, **named: Any
-    ) -> None:
-        with torch.cuda.device_of(first):  # Triton takes the current device, and its stream.
-            kernel[(programs,)](first, *rest, **named, **self._options)
+    def _launcher(self, kernel: Any, programs: int, device: torch.device, **fixed: Any) -> Launcher:
+        return self.launcher(kernel, programs, device, fixed, **self._options)
 
-    def _rates(self, keep_logit: Tensor | float) -> dict[str, Any]:
-        if not isinstance(keep_logit, Tensor):
-            return {"rates": tiling.frozen_keep(keep_logit), "RATES": formulas.GIVEN.value}
-        features = keep_logit.numel()
-        if features == 1:
-            return {"rates": keep_logit, "RATES": formulas.ONE_LOGIT.value}
-        keep, programs = keep_logit.new_empty(2 * features), cdiv(features, THREADS)
-        self._launch(formulas.keep_prob_kernel, programs, keep_logit, keep, features, THREADS)
-        return {"rates": keep, "RATES": formulas.TABLE.value}
+    def _sweep(self, kernel: Any, form: Form, programs: int, **fixed: Any) -> Launcher:
+        fixed |= {"ACTIVATION": ACTIVATIONS[form.activation], "EACH": form.layout.features > 1}
+        fixed["boundaries"] = None if form.frozen else workspace(form.device).boundaries
+        return self._launcher(kernel, programs, form.device, **fixed)
 
-    def _entry_table(
-        self,
-        keep_logit: Tensor | float,
-        key: Tensor,
-        layout: Layout,
-        estimator: int | None,
-        *operands: Tensor | None,
-    ) -> Tensor:
-        entries = layout.examples * layout.channels
-        table = key.new_empty(2 * entries, dtype=torch.float32)
-        rates = {"rates": keep_logit, "RATES": formulas.LOGITS.value}
-        self._launch(
-            channels.entry_kernel,
-            cdiv(entries, THREADS),
-            table,
-            *operands,
-            **(rates if isinstance(keep_logit, Tensor) else self._rates(keep_logit)),
-            key=key,
-            entries=entries,
-            features=layout.features,
-            channels=layout.channels,
-            ESTIMATOR=estimator,
-            BLOCK=THREADS,
-        )
-        return table
-
-    def dropout_forward(
-        self,
-        x: Tensor,
-        keep_logit: Tensor | float,
-        key: Tensor,
-        layout: Layout,
-        y: Tensor | None,
-        antithetic: Tensor | None,
-        flips: Tensor | None = None,
-        fused: Fused | None = None,
-    ) -> None:
-        fused = fused or UNFUSED
-        tensors, activation = (x, y, antithetic, fused.residual, fused.bias), fused.activation
-        if layout.channels:
-            kernel, (programs, tiles) = channels.channel_forward_kernel, _channel_tiling(layout)
-            noise: dict[str, Any] = {
-                "table": self._entry_table(keep_logit, key, layout, None, None, flips, None, None)
-            }
+    def dropout_forward(self, form: Form, masks: str) -> Kernel:
+        if form.layout.channels:
+            code, (programs, tiles) = channels.channel_forward_kernel, _channel_tiling(form)
         else:
-            kernel = elements.element_forward_kernel
-            programs, tiles = _element_tiling(layout, *fused.bias_axis(layout))
-            noise = {"flips": flips, "key": key, **self._rates(keep_logit)}
-        self._launch(
-            kernel, programs, *tensors, ACTIVATION=ACTIVATIONS[activation], **noise, **tiles
-        )
+            code, (programs, tiles) = elements.element_forward_kernel, _element_tiling(form)
+        launch = self._sweep(code, form, programs, **tiles)
+        zero, frozen = workspace(form.device).zero_key, form.frozen
 
-    def dropout_backward(
-        self,
-        grad_y: Tensor,
-        x: Tensor,
-        keep_logit: Tensor | float,
-        key: Tensor,
-        layout: Layout,
-        evidence: Evidence,
-        grad_x: Tensor | None,
-        grad_logit: Tensor | None,
-        grad_bias: Tensor | None = None,
-        fused: Fused | None = None,
-    ) -> None:
-        fused = fused or UNFUSED
-        estimator, found = ESTIMATORS[evidence.estimator], evidence[1:]
+        def kernel(
+            key: Key,
+            logit: Any,
+            x: Tensor,
+            y: Any,
+            other: Any,
+            bias: Any,
+            residual: Any,
+            flips: Any,
+        ) -> None:
+            number, on_device = (key, zero) if type(key) is int else (0, key)
+            rates = frozen_keep(logit) if frozen else logit
+            launch((x, y, other, residual), number, on_device, rates, bias, flips)
+
+        return kernel
+
+    def dropout_backward(self, form: Form, wanted: Wanted) -> Kernel:
+        layout, (biases, bias_stride) = form.layout, form.bias_axis
+        one_sum = wanted.logit and layout.features == 1 and not layout.channels
         if layout.channels:
-            kernel, (programs, tiles) = channels.channel_backward_kernel, _channel_tiling(layout)
-            columns, inner, bias_stride = tiles["slabs"] * tiles["entries"], 1, 1
-            partial = partial_sums(grad_logit, tiles["entries"] + columns)
-            noise: dict[str, Any] = {
-                "table": self._entry_table(keep_logit, key, layout, estimator, *found, partial)
-            }
+            code, (programs, tiles) = channels.channel_backward_kernel, _channel_tiling(form)
+            size, inner, bias_stride = tiles["slabs"] * tiles["entries"], 1, 1
         else:
-            kernel = elements.element_backward_kernel
-            programs, tiles = _element_tiling(layout, *fused.bias_axis(layout))
-            bands = programs // cdiv(tiles["groups"], THREADS)
-            columns, bias_stride = bands * tiles["groups"] * GROUP, tiles["bias_stride"]
-            size, inner = (columns, layout.inner) if layout.features > 1 else (programs, 1)
-            partial = partial_sums(grad_logit, size)
-            noise = dict(zip(("gaps", "flips", "weights"), found, strict=True))
-            noise |= {"key": key, "ESTIMATOR": estimator, **self._rates(keep_logit)}
+            sums_columns = wanted.bias or (wanted.logit and not one_sum)
+            code = elements.element_backward_kernel
+            programs, tiles = _element_tiling(form, sums_columns)
+            size = programs // cdiv(tiles["groups"], THREADS) * tiles["groups"] * GROUP
+            inner = layout.inner
+        logit_sums, bias_sums = Sums(size, layout.features, inner), Sums(size, biases, bias_stride)
+        launch = self._sweep(code, form, programs, ESTIMATOR=ESTIMATORS[wanted.estimator], **tiles)
+        space, frozen = workspace(form.device), form.frozen
+        zero, stream, index = space.zero_key, stream_getter(code), form.device.index or 0
 
-        bias_partial, activation = partial_sums(grad_bias, columns), ACTIVATIONS[fused.activation]
-        tensors = grad_y, x, grad_x, partial, bias_partial, fused.bias
-        self._launch(kernel, programs, *tensors, ACTIVATION=activation, **noise, **tiles)
-        add_up(partial, inner, grad_logit)
-        add_up(bias_partial, bias_stride, grad_bias)
+        def kernel(
+            key: Key,
+            logit: Any,
+            grad_y: Tensor,
+            x: Tensor,
+            bias: Tensor | None,
+            gap: Tensor | None,
+            flips: Tensor | None,
+            weight: Tensor | None,
+            grad_x: Tensor | None,
+            grad_logit: Tensor | None,
+            grad_bias: Tensor | None,
+        ) -> None:
+            number, on_device = (key, zero) if type(key) is int else (0, key)
+            rates = frozen_keep(logit) if frozen else logit
+            if one_sum:
+                shares, total = space.tally(stream(index), programs, on_device is zero), grad_logit
+            else:
+                shares, total = logit_sums.shares(grad_logit), None
+            bias_shares = None if grad_bias is None else bias_sums.shares(grad_bias)
+            swept = grad_y, x, grad_x, shares, bias_shares
+            launch(swept, number, on_device, rates, bias, gap, flips, weight, total)
+            if not one_sum:
+                Sums.add_up(shares, grad_logit)
+            if grad_bias is not None:
+                Sums.add_up(bias_shares, grad_bias)
 
-    def sample_forward(self, mean: Tensor, variance: Tensor, key: Tensor, y: Tensor) -> None:
-        self._sample(mean, variance, key, y, backward=False)
+        return kernel
 
-    def sample_backward(
-        self, grad_y: Tensor, variance: Tensor, key: Tensor, grad_variance: Tensor
-    ) -> None:
-        self._sample(grad_y, variance, key, grad_variance, backward=True)
+    def pick_flips(self, form: Form, variant: None) -> Kernel:
+        layout, (biases, bias_stride), rows = form.layout, form.bias_axis, THREADS // PICK_WINDOW
+        launch = self._launcher(
+            picking.pick_kernel,
+            cdiv(layout.examples, rows),
+            form.device,
+            examples=layout.examples,
+            length=layout.row_length,
+            stride=layout.example_stride,
+            biases=biases,
+            bias_stride=bias_stride,
+            ACTIVATION=ACTIVATIONS[form.activation],
+            CHANNELS=bool(layout.channels),
+            ROWS=rows,
+        )
+        return lambda *tensors: launch((), *tensors)
 
-    def _sample(
-        self, x: Tensor, variance: Tensor, key: Tensor, out: Tensor, backward: bool
-    ) -> None:
-        programs = cdiv(x.numel(), TILE)
-        options = {"BACKWARD": backward, "GROUPS": THREADS, **_flat_tiling(x.numel())}
-        self._launch(variational.sample_kernel, programs, x, variance, out, key, **options)
+    def sample(self, form: SampleForm, backward: bool) -> Kernel:
+        numel, zero = form.numel, workspace(form.device).zero_key
+        launch = self._launcher(
+            variational.sample_kernel,
+            cdiv(numel, TILE),
+            form.device,
+            numel=numel,
+            BACKWARD=backward,
+            GROUPS=THREADS,
+            RAGGED=numel % 16 != 0,
+            INDEX=_index_type(numel + TILE),
+        )
+        return lambda key, *swept: launch(swept, *((key, zero) if type(key) is int else (0, key)))
 
-    def variational_kl(
-        self,
-        weight: Tensor,
-        log_sigma2: Tensor,
-        constants: tuple[float, float, float],
-        kl: Tensor,
-        grad_weight: Tensor | None,
-        grad_log_sigma2: Tensor | None,
-    ) -> None:
-        programs = cdiv(weight.numel(), TILE)
-        partial = partial_sums(kl, programs)
-        operands = log_sigma2, grad_weight, grad_log_sigma2, partial, *constants
-        options = {"BLOCK": TILE, **_flat_tiling(weight.numel())}
-        self._launch(variational.kl_kernel, programs, weight, *operands, **options)
-        add_up(partial, 1, kl)
+    def variational_kl(self, form: KlForm, gradients: bool) -> Kernel:
+        launches, blocks = [], 0
+        for i in range(0, len(form.sizes), tiling.KL_TENSORS):
+            sizes = form.sizes[i : i + tiling.KL_TENSORS]
+            steps = min(tiling.power_of_two(len(sizes)), 8)  # To pay for finding its tensor.
+            *firsts, programs = itertools.accumulate(
+                [cdiv(n, steps * TILE) for n in sizes], initial=0
+            )
+            launch = self._launcher(
+                variational.kl_kernel,
+                programs,
+                form.device,
+                offset=blocks,
+                sizes=sizes,
+                firsts=tuple(firsts),
+                BLOCK=TILE,
+                STEPS=steps,
+                INDEX=_index_type(max(sizes) + steps * TILE),
+            )
+            launches.append((slice(i, i + len(sizes)), launch))
+            blocks += programs
+        sums, new = Sums(blocks, 1), [True]
+
+        def kernel(
+            weights: Any, log_sigma2s: Any, constants: Constants, kl: Tensor, *rest: Any
+        ) -> None:
+            out = kl.view(1)
+            shares = sums.shares(out)
+            for part, launch in launches:
+                tensors = [t and tuple(t[part]) for t in (weights, log_sigma2s, *rest)]
+                (launch.first_call if new else launch.by_triton)(*tensors, shares, *constants)
+            new.clear()
+            Sums.add_up(shares, out)
+
+        return kernel

@@ -17,12 +17,14 @@ import triton
 import triton.language as tl
 
 from lbd_kernels._backends.triton.formulas import (
-    TABLE,
+    UNSPECIALISED,
     flip,
     flip_correction,
     load_keep,
+    load_key,
     logit_gradient,
     mask,
+    store_grid_sum,
     store_input_gradient,
     store_masked,
     uniform,
@@ -98,16 +100,18 @@ def _for_lanes(
     return value
 
 
-@triton.jit
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def element_forward_kernel(
     x: tl.tensor,
     y: tl.tensor,
     antithetic: tl.tensor,
     residual: tl.tensor,
+    key: tl.int64,
+    device_key: tl.tensor,
+    rates: tl.tensor,
     bias: tl.tensor,
     flips: tl.tensor,
-    rates: tl.tensor,
-    key: tl.tensor,
+    boundaries: tl.tensor,
     numel: tl.tensor,
     features: tl.tensor,
     inner: tl.tensor,
@@ -117,7 +121,7 @@ def element_forward_kernel(
     biases: tl.tensor,
     bias_stride: tl.tensor,
     ACTIVATION: tl.constexpr,
-    RATES: tl.constexpr,
+    EACH: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     INDEX: tl.constexpr,
@@ -128,9 +132,9 @@ def element_forward_kernel(
     for TAIL in tl.static_range(2 if RAGGED else 1):
         if _takes(band, numel, groups, ROWS, TAIL) if RAGGED else True:
             column = group * 8 + lane
-            keep, scale = load_keep(rates, column // inner % features, RATES)
+            keep, scale = load_keep(rates, boundaries, column // inner % features, EACH)
             shift = None if bias is None else tl.load(bias + column // bias_stride % biases)
-            seed, first = tl.load(key), band * ROWS * groups + group
+            seed, first = load_key(key, device_key), band * ROWS * groups + group
             example, offset = _locate(first * 8, lane, examples, example_stride, SPAN)
             whole, rest = _locate(tl.cast(groups, INDEX) * 8, lane, examples, example_stride, 1)
             for row in range(ROWS):
@@ -149,19 +153,22 @@ def element_forward_kernel(
                 example, offset = _step_down(example, offset, whole, rest, examples, example_stride)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def element_backward_kernel(
     grad_y: tl.tensor,
     x: tl.tensor,
     grad_x: tl.tensor,
     partial: tl.tensor,
     bias_partial: tl.tensor,
+    key: tl.int64,
+    device_key: tl.tensor,
+    rates: tl.tensor,
     bias: tl.tensor,
     gaps: tl.tensor,
     flips: tl.tensor,
     weights: tl.tensor,
-    rates: tl.tensor,
-    key: tl.tensor,
+    total: tl.tensor,
+    boundaries: tl.tensor,
     numel: tl.tensor,
     features: tl.tensor,
     inner: tl.tensor,
@@ -172,25 +179,26 @@ def element_backward_kernel(
     bias_stride: tl.tensor,
     ESTIMATOR: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    RATES: tl.constexpr,
+    EACH: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
     INDEX: tl.constexpr,
     RAGGED: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """Write grad_x, and this program's sums to the partials: [bands, 8 * groups], or [programs]
-    for one shared logit. Any of the three may be None.
+    """Write grad_x, and this program's sums to the partials, [bands, 8 * groups]. Any of the three
+    may be None. The gradient of one shared logit goes to `total`, and `partial` is then a tally.
 
-    Atomics would make the result depend on scheduling.
+    Atomic sums would make the result depend on scheduling.
     """
     band, group, lane = _tile(groups, GROUPS, INDEX)
+    own = tl.zeros((), tl.float32)
     for TAIL in tl.static_range(2 if RAGGED else 1):
         if _takes(band, numel, groups, ROWS, TAIL) if RAGGED else True:
             column = group * 8 + lane
-            keep, scale = load_keep(rates, column // inner % features, RATES)
+            keep, scale = load_keep(rates, boundaries, column // inner % features, EACH)
             shift = None if bias is None else tl.load(bias + column // bias_stride % biases)
-            seed, first = tl.load(key), band * ROWS * groups + group
+            seed, first = load_key(key, device_key), band * ROWS * groups + group
             example, offset = _locate(first * 8, lane, examples, example_stride, SPAN)
             whole, rest = _locate(tl.cast(groups, INDEX) * 8, lane, examples, example_stride, 1)
             sums = tl.zeros((GROUPS, 8), tl.float32)
@@ -220,8 +228,9 @@ def element_backward_kernel(
             share = band * groups * 8 + column
             if bias_partial is not None:
                 tl.store(bias_partial + share, bias_sums, mask=group < groups)
-            if partial is not None:
-                if RATES == TABLE:
-                    tl.store(partial + share, sums, mask=group < groups)
-                else:
-                    tl.store(partial + tl.program_id(0), tl.sum(sums))
+            if total is not None:
+                own = tl.sum(sums)
+            elif partial is not None:
+                tl.store(partial + share, sums, mask=group < groups)
+    if total is not None:
+        store_grid_sum(own, partial, total)

@@ -3,13 +3,10 @@
 import triton
 import triton.language as tl
 
-from lbd_kernels._dropout.options import ACTIVATIONS, ESTIMATORS
+from lbd_kernels._dropout.form import ACTIVATIONS, ESTIMATORS
 
-# Where a kernel finds the keep probabilities.
-GIVEN = tl.constexpr(0)  # `rates` is the one keep probability, as a float.
-ONE_LOGIT = tl.constexpr(1)  # `rates` points to the one logit.
-TABLE = tl.constexpr(2)  # `rates` points to a keep probability and a scale per feature.
-LOGITS = tl.constexpr(3)  # `rates` points to a logit per feature.
+# The arguments that change between launches of one compiled kernel, apart from the swept tensors.
+UNSPECIALISED = ["key", "device_key", "rates", "bias", "gaps", "flips", "weights", "total"]
 
 ONE_PASS, ARM, DISARM, FLIP = map(tl.constexpr, ESTIMATORS.values())
 IDENTITY, RELU, GELU = map(tl.constexpr, ACTIVATIONS.values())
@@ -56,37 +53,58 @@ def uniform(
 
 
 @triton.jit
-def keep_prob(keep_logit: tl.tensor) -> tl.tensor:
-    level = tl.floor(65536.0 / (1.0 + tl.exp(-keep_logit.to(tl.float64))) + 0.5)
-    level = tl.where(level < 1.0, 1.0, tl.where(level > 65535.0, 65535.0, level))  # NaN stays.
-    return level.to(tl.float32) * (1.0 / 65536.0)
+def load_key(key: tl.tensor, device_key: tl.tensor) -> tl.tensor:
+    """One of the two is zero. A CUDA graph so runs the kernel that its warm-up compiled."""
+    return tl.load(device_key) + key
 
 
 @triton.jit
-def keep_prob_kernel(
-    keep_logit: tl.tensor, table: tl.tensor, features: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    """Fill a TABLE. Most GPUs are too slow in float64 for every tile to do this again."""
-    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    keep, scale = load_keep(keep_logit, tl.minimum(i, features - 1), LOGITS)
-    tl.store(table + 2 * i, keep, mask=i < features)
-    tl.store(table + 2 * i + 1, scale, mask=i < features)
+def keep_prob(keep_logit: tl.tensor, boundaries: tl.tensor) -> tl.tensor:
+    """The reference's result without float64, in which most GPUs are slow.
+
+    A quick sigmoid leaves two levels to choose from, and a table has the logit at which one becomes
+    the other.
+    """
+    root = tl.rsqrt(1.0 + tl.exp2(-1.44269504 * tl.maximum(keep_logit, -20.0)))
+    guess = 65536.0 * root * root
+    lower = tl.floor(tl.where(guess > 1.0, tl.minimum(guess, 65534.0), 1.0))
+    level = tl.where(keep_logit >= tl.load(boundaries + lower.to(tl.int32)), lower + 1.0, lower)
+    return tl.where(keep_logit != keep_logit, keep_logit, level * (1.0 / 65536.0))
 
 
 @triton.jit
 def load_keep(
-    rates: tl.tensor, feature: tl.tensor, RATES: tl.constexpr
+    rates: tl.tensor, boundaries: tl.tensor, feature: tl.tensor, EACH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return keep and 1 / keep. `feature` must be in range even where the tile is not."""
-    if RATES == TABLE:
-        keep, scale = tl.load(rates + 2 * feature), tl.load(rates + 2 * feature + 1)
+    """Return keep and 1 / keep. `feature` must be in range even where the tile is not.
+
+    Without `boundaries` the rate is frozen, and `rates` is its keep probability. Otherwise it
+    points to one logit, or to one for EACH feature.
+    """
+    if boundaries is None:
+        keep = tl.full((), 1.0, tl.float32) * rates
     else:
-        if RATES == GIVEN:
-            keep = tl.full((), 1.0, tl.float32) * rates
-        else:
-            keep = keep_prob(tl.load(rates + feature if RATES == LOGITS else rates))
-        scale = tl.div_rn(1.0, keep)  # `/` is approximate on a GPU.
-    return keep, scale
+        keep = keep_prob(tl.load(rates + feature if EACH else rates), boundaries)
+    return keep, tl.div_rn(1.0, keep)  # `/` is approximate on a GPU.
+
+
+@triton.jit
+def store_grid_sum(value: tl.tensor, tally: tl.tensor, total: tl.tensor) -> None:
+    """The last program to arrive adds up all of their values, in their order, to save a launch.
+
+    tally[0] counts arrivals, and is 0 before and after. The values follow it.
+    """
+    tl.store(tally + 1 + tl.program_id(0), value)
+    tl.debug_barrier()
+    programs = tl.num_programs(0)
+    if tl.atomic_add(tally, 1.0, sem="acq_rel") == (programs - 1).to(tl.float32):
+        sums, first = tl.zeros((512,), tl.float32), tl.zeros((), tl.int32)
+        while first < programs:
+            at = first + tl.arange(0, 512)
+            sums += tl.load(tally + 1 + at, mask=at < programs, other=0.0, volatile=True)
+            first += 512
+        tl.store(total, tl.sum(sums))
+        tl.store(tally, 0.0)
 
 
 @triton.jit

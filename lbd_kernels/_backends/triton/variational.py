@@ -4,13 +4,13 @@ The polynomials are those of ``csrc/common/elementary.h``. The library's sine an
 bring in a range reduction that costs more than the rest of the kernel.
 
 Triton makes wide accesses under the mask ``offset < numel`` only if ``numel`` is a multiple of 16.
-If the tensor is ``RAGGED`` instead, every program but the last runs a copy of the code without one.
+So where a tensor may be ragged, every program but its last runs a copy of the code without one.
 """
 
 import triton
 import triton.language as tl
 
-from lbd_kernels._backends.triton.formulas import philox, unit_interval
+from lbd_kernels._backends.triton.formulas import UNSPECIALISED, load_key, philox, unit_interval
 
 _SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 
@@ -44,7 +44,7 @@ def _sample(
     value = tl.load(x + offset, mask=inside).to(tl.float32)
     v = tl.load(variance + offset, mask=inside).to(tl.float32)
 
-    w0, w1, w2, w3 = philox(tl.load(key), counter)
+    w0, w1, w2, w3 = philox(key, counter)
     low = tl.where(lane < 2, _normal(w0, lane), _normal(w1, lane))
     high = tl.where(lane < 6, _normal(w2, lane), _normal(w3, lane))
     eps = tl.where(lane < 4, low, high)
@@ -61,12 +61,13 @@ def _sample(
     tl.store(out + offset, result, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def sample_kernel(
     x: tl.tensor,
     variance: tl.tensor,
     out: tl.tensor,
-    key: tl.tensor,
+    key: tl.int64,
+    device_key: tl.tensor,
     numel: tl.tensor,
     BACKWARD: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -75,10 +76,11 @@ def sample_kernel(
 ) -> None:
     """From the mean to the sample, or BACKWARD from the sample's gradient to the variance's."""
     counter = tl.program_id(0).to(INDEX) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    seed = load_key(key, device_key)
     if tl.program_id(0) < tl.num_programs(0) - 1 if RAGGED else False:
-        _sample(x, variance, out, key, counter, None, BACKWARD)
+        _sample(x, variance, out, seed, counter, None, BACKWARD)
     else:
-        _sample(x, variance, out, key, counter, numel, BACKWARD)
+        _sample(x, variance, out, seed, counter, numel, BACKWARD)
 
 
 @triton.jit
@@ -118,28 +120,50 @@ def _kl(
         slope = k1 * k3 * upper_a * lower_a + 0.5 * tl.where(t < 0.0, exp_t, 1.0) / (1.0 + exp_t)
         tl.store(grad_weight + offset, 2.0 * slope / w, mask=inside)
         tl.store(grad_log_sigma2 + offset, -slope, mask=inside)
-    return tl.sum(kl)
+    return kl
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["offset"])
 def kl_kernel(
-    weight: tl.tensor,
-    log_sigma2: tl.tensor,
-    grad_weight: tl.tensor,
-    grad_log_sigma2: tl.tensor,
+    weights: tuple[tl.tensor, ...],
+    log_sigma2s: tuple[tl.tensor, ...],
+    grad_weights: tuple[tl.tensor, ...],
+    grad_log_sigma2s: tuple[tl.tensor, ...],
     partial: tl.tensor,
     k1: tl.tensor,
     k2: tl.tensor,
     k3: tl.tensor,
-    numel: tl.tensor,
+    offset: tl.tensor,
+    sizes: tuple[tl.tensor, ...],
+    firsts: tuple[tl.tensor, ...],
     BLOCK: tl.constexpr,
-    RAGGED: tl.constexpr,
+    STEPS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Write this program's share of the KL, and the gradients unless they are None."""
-    at = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
-    if tl.program_id(0) < tl.num_programs(0) - 1 if RAGGED else False:
-        kl = _kl(weight, log_sigma2, grad_weight, grad_log_sigma2, at, None, k1, k2, k3)
+    """Write this program's share of the KL, and the gradients unless they are None.
+
+    Each tensor has a run of programs, from its place in `firsts`. The addresses travel as
+    arguments, so nothing is copied to the device.
+    """
+    program = tl.program_id(0)
+    w, s, numel, first = weights[0], log_sigma2s[0], tl.cast(sizes[0], INDEX), program * 0
+    by_w = None if grad_weights is None else grad_weights[0]
+    by_s = None if grad_weights is None else grad_log_sigma2s[0]
+    for i in tl.static_range(1, len(weights)):
+        if program >= firsts[i]:
+            w, s = weights[i], log_sigma2s[i]
+            numel, first = tl.cast(sizes[i], INDEX), tl.cast(firsts[i], tl.int32)
+            if grad_weights is not None:
+                by_w, by_s = grad_weights[i], grad_log_sigma2s[i]
+    start = (program - first).to(INDEX) * (STEPS * BLOCK)
+    kl = tl.zeros((BLOCK,), tl.float32)
+    if start + STEPS * BLOCK <= numel:
+        for step in range(STEPS):
+            kl += _kl(
+                w, s, by_w, by_s, start + step * BLOCK + tl.arange(0, BLOCK), None, k1, k2, k3
+            )
     else:
-        kl = _kl(weight, log_sigma2, grad_weight, grad_log_sigma2, at, at < numel, k1, k2, k3)
-    tl.store(partial + tl.program_id(0), kl)
+        for step in range(STEPS):
+            at = start + step * BLOCK + tl.arange(0, BLOCK)
+            kl += _kl(w, s, by_w, by_s, at, at < numel, k1, k2, k3)
+    tl.store(partial + offset + program, tl.sum(kl))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from lbd_kernels import torch_private
+
 
 @contextmanager
 def modes(training: Mapping[nn.Module, bool]) -> Iterator[None]:
@@ -33,7 +35,19 @@ def no_fast_path() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
+@contextmanager
+def no_cudnn() -> Iterator[None]:
+    """Turn cuDNN off. ``cudnn.flags()`` would raise once the newer TF32 settings are in use."""
+    enabled = torch.backends.cudnn.enabled
+    try:
+        torch.backends.cudnn.enabled = False
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
 def eagerly() -> AbstractContextManager[Any]:
     """Set compiled graphs aside: they do not run hooks that were added after them."""
-    loaded = "torch._dynamo" in sys.modules  # If not, nothing is compiled, and loading it is slow.
+    # If the compiler is not loaded then nothing is compiled, and loading it is slow.
+    loaded = torch_private.COMPILER_MODULE in sys.modules
     return torch.compiler.set_stance("force_eager") if loaded else nullcontext()

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.utils import parametrize
 
 from lbd._common.modules import name_in
 from lbd._layers.bernoulli import BernoulliDropout
+from lbd_kernels import torch_private
 
 _CPU = torch.device("cpu")
 
@@ -30,6 +30,24 @@ def _accelerators(modules: Sequence[nn.Module]) -> set[torch.device]:
 def rng_states(modules: Sequence[nn.Module]) -> dict[torch.device, Tensor]:
     states = {d: torch.get_device_module(d).get_rng_state(d) for d in _accelerators(modules)}
     return {_CPU: torch.get_rng_state(), **states}
+
+
+def _set_rng_states(states: dict[torch.device, Tensor]) -> None:
+    for device, state in states.items():
+        if device == _CPU:
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+def restart_generators(modules: Sequence[nn.Module]) -> None:
+    """Start a first pass as the second will start: just after the RNG states have been set.
+
+    cuDNN's recurrent layers have a dropout state of their own. They seed it anew from torch's
+    generator whenever that has been set, and otherwise carry it on.
+    """
+    if any(isinstance(module, nn.RNNBase) for module in modules):
+        _set_rng_states(rng_states(modules))
 
 
 def refuse_lazy(caller: str, model: nn.Module, modules: Iterable[nn.Module]) -> None:
@@ -76,7 +94,8 @@ class State:
         # Attributes go back with the buffers: a cache that grows keeps its length in one.
         self.attributes: _Contents = [(m.__dict__, m.__dict__.copy()) for m in owners]
         # What is computed without gradients must not be served from a cache to a pass with them.
-        self.attributes.append((parametrize._cache, parametrize._cache.copy()))
+        cache = torch_private.parametrization_cache()
+        self.attributes.append((cache, cache.copy()))
         self.rngs = rng_states(modules)
 
     def with_copies(self) -> "State":
@@ -87,11 +106,7 @@ class State:
     def restore(self) -> None:
         _fill(self.attributes)
         _fill(self.buffers)
-        for device, rng in self.rngs.items():
-            if device == _CPU:
-                torch.set_rng_state(rng)
-            else:
-                torch.get_device_module(device).set_rng_state(rng, device)
+        _set_rng_states(self.rngs)
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lbd_kernels import torch_private
+
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
@@ -18,7 +20,7 @@ def is_sharded(tensor: object) -> bool:
 
 
 def is_fsdp(model: nn.Module) -> bool:
-    return any(hasattr(module, "_get_fsdp_state") for module in model.modules())
+    return any(map(torch_private.is_fsdp_module, model.modules()))
 
 
 def whole(tensor: Any) -> Tensor:

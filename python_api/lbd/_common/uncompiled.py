@@ -6,6 +6,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
+from lbd_kernels import torch_private
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -16,7 +18,7 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     That would import the compiler, a second or so, along with this package. Code that hands
     tokens to its caller needs this: a compiled backward turns a missing gap into a gap of zero.
     """
-    disabled = torch._disable_dynamo(function)
+    disabled = torch_private.disable_dynamo(function)
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -128,7 +128,7 @@ def _convert_dropout(
     }
     layer = install_dropout(tree, site, {**options, **features, **own})
     if inputs and layer.keep_logit is not None and not features:
-        layer._cover(max(default_width(site, x) for x in inputs))  # In case a step skips it.
+        layer._set_width(max(default_width(site, x) for x in inputs))  # In case a step skips it.
     return _describe(layer, "in place of F.dropout" if site.origin == "call" else "", note)
 
 

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.conv import _ConvNd
 
 from lbd._conversion import swap
 from lbd._conversion.sites import Site
 from lbd._layers.variational import VariationalLayer
+from lbd_kernels import torch_private
 
 
 class Input(NamedTuple):
@@ -19,7 +18,7 @@ class Input(NamedTuple):
 
 
 def output_feature_dim(module: nn.Module) -> int | None:
-    if isinstance(module, _ConvNd | _BatchNorm | nn.GroupNorm):
+    if isinstance(module, torch_private.AnyConv | torch_private.AnyBatchNorm | nn.GroupNorm):
         return 1
     linear = isinstance(module, nn.Linear | nn.Embedding | VariationalLayer)
     return -1 if linear or swap.variational_class(type(module)) else None

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lbd._common.modes import eagerly, modes, no_fast_path
 from lbd._common.replay import refuse_lazy, traceless
@@ -13,6 +12,7 @@ from lbd._conversion import swap
 from lbd._conversion.features import Input, input_feature_dim, output_feature_dim
 from lbd._conversion.sites import Site
 from lbd._conversion.tree import Tree
+from lbd_kernels import torch_private
 
 
 def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
@@ -52,7 +52,7 @@ def observe(model: nn.Module, sites: list[Site], example_inputs: Any) -> dict[st
         # Training can take other branches than eval(), but can also skip layers at random.
         # BatchNorm would refuse to train on one example, and lbd's layers would count features.
         for training in (True, False):
-            still = _BatchNorm, *swap.DROPOUTS
+            still = torch_private.AnyBatchNorm, *swap.DROPOUTS
             flags = {m: training and not isinstance(m, still) for m in model.modules()}
             with traceless(list(flags)), modes(flags), no_fast_path(), eagerly():
                 model(*args, **kwargs)

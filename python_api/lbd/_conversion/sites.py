@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
-from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils import parametrize
 
 from lbd._common.modules import check_number
@@ -16,6 +14,7 @@ from lbd._conversion.swap import DROPOUTS, INSERTED, variational_class
 from lbd._conversion.tree import Tree, join, selectors
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.variational import VariationalLayer
+from lbd_kernels import torch_private
 
 _RUNS_CHILDREN = "its module runs all of its children, and would run a new one too"
 
@@ -49,7 +48,7 @@ def _scripted_site(name: str, module: nn.Module, *kinds: str) -> Iterator[Site]:
         yield Site(name, "module", obstacle="it is TorchScript. Convert the original module")
 
 
-def _module_site(tree: Tree, name: str, module: _DropoutNd) -> Site:
+def _module_site(tree: Tree, name: str, module: torch_private.AnyDropout) -> Site:
     if isinstance(module, BernoulliDropout):
         return Site(name, "module", type(module), present=True)
     site = Site(name, "module", type(module), module.p)
@@ -128,7 +127,7 @@ def _inserted_site(tree: Tree, name: str, kind: type, p: float) -> Site:
 def dropout_sites(tree: Tree, insert: Mapping[Any, Any]) -> list[Site]:
     sites: dict[str, Site] = {}
     for module, (name, *_) in tree.names.items():
-        if isinstance(module, _DropoutNd):
+        if isinstance(module, torch_private.AnyDropout):
             found = [_module_site(tree, name, module)]
         elif isinstance(module, torch.jit.ScriptModule):
             found = list(_scripted_site(name, module, "Dropout"))
@@ -138,7 +137,7 @@ def dropout_sites(tree: Tree, insert: Mapping[Any, Any]) -> list[Site]:
     for selector in selectors("insert", insert):
         kind, p = _template(insert[selector])
         for name in tree.matching("insert", selector):
-            if not isinstance(tree.modules[name], _DropoutNd):
+            if not isinstance(tree.modules[name], torch_private.AnyDropout):
                 site = _inserted_site(tree, name, kind, p)
                 if site.name not in tree.modules:
                     sites[site.name] = site
@@ -156,7 +155,7 @@ def variational_sites(tree: Tree) -> list[Site]:
         elif isinstance(module, nn.MultiheadAttention):
             reason = "nn.MultiheadAttention applies its projections without calling a layer"
             sites.append(Site(name, "module", type(module), obstacle=reason))
-        elif convertible or isinstance(module, nn.Linear | _ConvNd):
+        elif convertible or isinstance(module, nn.Linear | torch_private.AnyConv):
             doubt = usage.only_read(tree, name)
             obstacle = _altered(module, convertible)
             weight = module._parameters.get("weight")

@@ -20,6 +20,7 @@ from lbd._conversion.sites import Site
 from lbd._conversion.tree import Tree
 from lbd._layers.bernoulli import BernoulliDropout, LearnableDropout
 from lbd._layers.variational import VariationalLayer
+from lbd_kernels import torch_private
 
 _FORMAT = 1
 _DROPOUTS = {stock.__name__: stock for stock in swap.DROPOUTS}
@@ -28,7 +29,10 @@ _VARIATIONAL = "variational"
 
 def _unwrapped(model: nn.Module) -> nn.Module:
     """Take off DDP and torch.compile, whose names would not fit a plain model."""
-    while isinstance(model, nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
+    while (
+        isinstance(model, nn.parallel.DistributedDataParallel)
+        or torch_private.COMPILED_CHILD in model._modules
+    ):
         model = next(model.children())
     return model
 
@@ -188,6 +192,7 @@ def load_conversion(model: nn.Module, path: str | os.PathLike[str]) -> None:
             setting = "threshold" if record["kind"] == _VARIATIONAL else "p"
             setattr(layer, setting, record["options"][setting])
             for key, saved in record["state"].items():
-                getattr(layer, key).copy_(saved)
-            if "feature_count" in record["state"]:
-                layer._cover(int(record["state"]["feature_count"]))
+                if key == "feature_count":
+                    layer._set_width(saved)
+                else:
+                    getattr(layer, key).copy_(saved)

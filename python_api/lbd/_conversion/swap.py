@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lbd._common.modules import name_in
 from lbd._conversion import calls
+from lbd._layers import stored
 from lbd._layers.bernoulli import (
     BernoulliDropout,
     LearnableDropout,
@@ -185,8 +186,8 @@ def to_stock(layer: Any) -> None:
         layer._modules.update(twin._modules)
         for table, names in (
             (layer._parameters, ["keep_logit"]),
-            (layer._buffers, ["prior_logit", "feature_count"]),
-            (vars(layer), [*added, "_origin"]),
+            (layer._buffers, stored.NAMES),
+            (vars(layer), [*added, "_origin", "_marker"]),
         ):
             for name in names:
                 table.pop(name, None)

@@ -1,18 +1,16 @@
 """The Bernoulli dropout layers."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
 from lbd._common.modules import NARROW, warn_narrowed
-from lbd._layers import fusion as _neighbours
-from lbd._layers import passes as _passes
-from lbd._layers.rates import Rates, keep_logit_of
-from lbd_kernels._dropout import shortcut as _shortcut
-from lbd_kernels._dropout.call import check_input
-from lbd_kernels._dropout.options import Fused
+from lbd._layers import fusion, passes
+from lbd._layers.rates import Rates, collapse_checks, keep_logit_of
+from lbd._layers.symbolic import record_call
+from lbd_kernels import Fused, check_input
 
 
 class BernoulliDropout(Rates):
@@ -27,7 +25,7 @@ class BernoulliDropout(Rates):
     def _fuse(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Fused:
         check_input(x)
         dim = -1 if bias is None else self._feature_dim(x)
-        return _neighbours.gather(x, self._activation, bias, dim, residual)
+        return fusion.gather(x, self._activation, bias, dim, residual)
 
     def forward(
         self, input: Tensor, *, bias: Tensor | None = None, residual: Tensor | None = None
@@ -39,6 +37,8 @@ class BernoulliDropout(Rates):
             bias: One value for each feature.
             residual: Shaped as ``input``. The result has the wider of their dtypes.
         """
+        if type(input) is not Tensor and isinstance(input, Proxy):
+            return record_call(self, BernoulliDropout.forward, input, bias=bias, residual=residual)
         fused = None
         if bias is not None or residual is not None:
             fused = self._fuse(input, bias, residual)
@@ -47,9 +47,13 @@ class BernoulliDropout(Rates):
         elif self._activation is not None:
             fused = Fused(self._activation, None, 0, None)
         if not self.training or self._p == 0:
-            return input if fused is None else _neighbours.without_noise(input, fused)
+            if not torch.compiler.is_compiling() and collapse_checks.pending:
+                collapse_checks.poll()
+            return input if fused is None else fusion.without_noise(input, fused)
         check_input(input)
         return self._drop(input, fused)
+
+    _own_forward = forward
 
     def _drop(self, x: Tensor, fused: Fused | None) -> Tensor:
         sizes, dim = x.shape, self._feature_dim(x)
@@ -64,22 +68,22 @@ class BernoulliDropout(Rates):
         keep_logit = self._parameters["keep_logit"] if stored else self.keep_logit
         if keep_logit is None:
             if self._p == 1:
-                return x * 0 if fused is None else _neighbours.without_noise(x, fused, 0)
-            return self._mask(x, keep_logit_of(self._p), (), fused)
+                return x * 0 if fused is None else fusion.without_noise(x, fused, 0)
+            return self._mask(x, keep_logit_of(self._p), None, fused)
         shape = (width,) + (1,) * (-1 - dim) if self.num_features and sizes else ()
         if keep_logit.dtype in NARROW:
             warn_narrowed("keep_logit", keep_logit)
         y = self._mask(x, keep_logit, shape, fused)
-        if not _passes.is_extra() and width > self._widest:
-            self._cover(width)
+        if width > self._width[0] and not passes.is_extra():
+            self._set_width(width)
         return y
 
     def _mask(
-        self, x: Tensor, keep_logit: Tensor | float, shape: tuple[int, ...], fused: Fused | None
+        self, x: Tensor, keep_logit: Any, shape: tuple[int, ...] | None, fused: Fused | None
     ) -> Tensor:
-        """Mask ``x``, with the logits read as if they had ``shape``."""
+        """Mask ``x``. The logits are read as if they had ``shape``; without one, it is a float."""
         channels = self._channel_masks
-        return _passes.dropout(self, x, keep_logit, shape, channels, self._batch_dim, fused)
+        return passes.dropout(self, x, keep_logit, shape, channels, self._batch_dim, fused)
 
 
 class LearnableDropout(BernoulliDropout, nn.Dropout):
@@ -96,7 +100,7 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
             losses: 1 for sequence-first tensors. It may hold an equal run of rows for each. With
             None, each mask entry answers for the whole batch's loss: always right, but noisier.
         learn: If False the layer is a faster ``nn.Dropout``: ``p`` may be 0 or 1, there is no
-            parameter, and backward needs only an 8-byte key.
+            parameter, and backward saves no tensor.
         prior: The drop rate that :func:`kl_divergence` pulls towards. It defaults to ``p``;
             0.5 gives the paper's entropy term.
         activation: ``"relu"`` or ``"gelu"``, to apply before the mask in the same kernel, and on
@@ -143,24 +147,6 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
             device=device,
         )
         self.dim = dim
-
-    def forward(
-        self, input: Tensor, *, bias: Tensor | None = None, residual: Tensor | None = None
-    ) -> Tensor:
-        if bias is residual is None and not is_dynamo_compiling():
-            own = self.__dict__  # A module's attributes are several times slower to read.
-            p, keep_logit = own["_p"], own["_parameters"].get("keep_logit", "parametrised")
-            plain = own["training"] and 0 < p < 1 and own.get("_activation") is None
-            if plain and (keep_logit is None or _passes.state.current is None):
-                keep_logit = keep_logit_of(p) if keep_logit is None else keep_logit
-                y = _shortcut.dropout(
-                    input, keep_logit, own["num_features"], own["dim"], own["_widest"]
-                )
-                if y is not None:
-                    return y
-        return super().forward(input, bias=bias, residual=residual)
-
-    forward.__doc__ = BernoulliDropout.forward.__doc__
 
     def _feature_dim(self, x: Tensor) -> int:
         rank = x.dim() or 1

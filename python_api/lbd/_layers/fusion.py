@@ -1,11 +1,9 @@
 """The bias, activation and residual around a mask: checking them, and applying them without one."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lbd_kernels._dropout.call import check_input
-from lbd_kernels._dropout.options import Fused
+from lbd_kernels import Fused, check_input
 
 
 def check_activation(activation: object) -> None:
@@ -33,7 +31,7 @@ def _check_operand(name: str, operand: object, x: Tensor) -> None:
 def gather(
     x: Tensor, activation: str | None, bias: Tensor | None, dim: int, residual: Tensor | None
 ) -> Fused:
-    """Check the neighbours of ``x``. The bias lies along ``dim``, which is negative."""
+    """Check what goes around the mask of ``x``. The bias lies along ``dim``, which is negative."""
     check_input(x)
     if bias is not None:
         _check_operand("bias", bias, x)
@@ -52,21 +50,8 @@ def gather(
     return Fused(activation, bias, x.dim() + dim, residual)
 
 
-def for_kernels(x: Tensor, fused: Fused) -> tuple[Tensor, Fused]:
-    """Cast to the dtypes that the backends take. The output gets the residual's."""
-    activation, bias, bias_dim, residual = fused
-    if residual is x:  # torch.compile cannot give a function one tensor twice.
-        residual = x.view_as(x)
-    if residual is not None and residual.dtype != x.dtype:
-        residual = residual.to(torch.promote_types(x.dtype, residual.dtype))
-        x = x.double() if residual.dtype == torch.float64 else x
-    if bias is not None:
-        bias = bias.to(torch.promote_types(x.dtype, torch.float32))
-    return x, Fused(activation, bias, bias_dim, residual)
-
-
 def without_noise(x: Tensor, fused: Fused, mask: Tensor | int | None = None) -> Tensor:
-    """Apply the neighbours with stock operators, around a given mask or none."""
+    """Apply the bias, activation and residual with stock operators, around a given mask or none."""
     activation, bias, bias_dim, residual = fused
     if bias is not None:
         x = x + bias.to(x.dtype).view([-1] + [1] * (x.dim() - 1 - bias_dim))

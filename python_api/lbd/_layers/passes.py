@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lbd._layers import fusion as _neighbours
-from lbd_kernels._dropout import autograd as _autograd
-from lbd_kernels._dropout.call import Call, prepare, with_examples_along
-from lbd_kernels._dropout.options import Fused
-from lbd_kernels._dropout.picking import pick_flips
-from lbd_kernels._layout import Layout
+from lbd_kernels import (
+    DropoutCall,
+    Fused,
+    Key,
+    Layout,
+    key_fingerprint,
+    prepare_dropout,
+    torch_private,
+)
 
 
 class Site(NamedTuple):
@@ -26,9 +29,9 @@ class Site(NamedTuple):
     shape: tuple[int, ...]
     batch_dim: int | None  # None if each entry answers for the whole batch
     keep_logit: Tensor
-    key: Tensor
+    key: Key
     layout: Layout
-    rng_position: int | None  # Equal in both passes if they drew the same key. None if compiled.
+    fingerprint: int | None  # Equal in both passes if they drew the same key. None if compiled.
     token: Tensor | None
     flips: tuple[Tensor, Tensor] | None  # In flip's extra pass, the result of pick_flips.
 
@@ -115,43 +118,54 @@ def is_extra() -> bool:
     return state.current is not None and state.current.extra
 
 
-def _rng_position(key: Tensor) -> int:
-    if not key.is_cuda:
-        return int(key)
-    # Reading the key would wait for the GPU, and get_offset() raises while a graph is captured.
-    return hash(torch.cuda.default_generators[key.device.index].get_state().numpy().tobytes())
-
-
-def _next_flips(current: Pass, x: Tensor, call: Call) -> tuple[Tensor, Tensor] | None:
+def _next_flips(current: Pass, call: DropoutCall) -> tuple[Tensor, Tensor] | None:
     """If this call is not the one that the draws were made for, arm_loss will say so."""
     link = current.draws
     if link.rest is None:
         return None
     current.draws = link.rest
-    return pick_flips(x, call, link.item) if link.item.shape[1] == call.layout.examples else None
+    return call.pick_flips(link.item) if len(link.item) == call.form.layout.examples else None
 
 
-def _dropout_in_pass(
-    current: Pass, layer: nn.Module | None, x: Tensor, call: Any, batch_dim: int | None, hold: bool
+def _resolve_batch_dim(layer: nn.Module | None, x: Tensor, batch_dim: int | None) -> int | None:
+    rank = x.dim()
+    if batch_dim is None or not rank:
+        return None
+    if not -rank <= batch_dim < rank:
+        raise ValueError(
+            f"{type(layer).__name__} has batch_dim={batch_dim}, but its input has shape "
+            f"{tuple(x.shape)}. Pass the dimension that holds the examples, or None."
+        )
+    return batch_dim % rank
+
+
+def dropout(
+    layer: nn.Module | None,
+    x: Tensor,
+    keep_logit: Any,
+    logit_shape: tuple[int, ...] | None,
+    channels: bool,
+    batch_dim: int | None = 0,
+    fused: Fused | None = None,
 ) -> Tensor:
-    if hold or not x.dim():
-        batch_dim = None
-    elif batch_dim:
-        if not -x.dim() <= batch_dim < x.dim():
-            raise ValueError(
-                f"{type(layer).__name__} has batch_dim={batch_dim}, but its input has shape "
-                f"{tuple(x.shape)}. Pass the dimension that holds the examples, or None."
-            )
-        batch_dim %= x.dim()
-        call = with_examples_along(call, batch_dim, x.shape[batch_dim])
+    """Mask ``x``. A frozen rate is a float with no shape, which the passes treat as any noise."""
+    current = None if logit_shape is None else state.current
+    if current is None:
+        return prepare_dropout(x, keep_logit, logit_shape, channels, fused).masked()
+
+    # A rate that does not train keeps its mask in both passes, which adds least to the gap.
+    hold = not keep_logit.requires_grad and isinstance(keep_logit, nn.Parameter)
+    batch_dim = None if hold else _resolve_batch_dim(layer, x, batch_dim)
+    options = channels, fused, current.estimator, batch_dim or 0
+    call = prepare_dropout(x, keep_logit, logit_shape, *options)
     compiling, token, flips = torch.compiler.is_dynamo_compiling(), None, None
-    if hold:  # The same mask in both passes adds least to the gap.
-        y = _autograd.dropout(x, call)
+    if hold:
+        y = call.masked()
     elif current.extra and current.estimator == "flip":
-        flips = _next_flips(current, x, call)
-        y = _autograd.flipped_dropout(x, call, None if flips is None else flips[0])
+        flips = _next_flips(current, call)
+        y = call.masked() if flips is None else call.flipped(flips[0])
     elif current.extra:
-        y = _autograd.antithetic_dropout(x, call)
+        y = call.antithetic()
         if current.edit is not None and batch_dim is not None:
             current.edit(layer, y, batch_dim)
     elif not torch.is_grad_enabled():
@@ -161,37 +175,16 @@ def _dropout_in_pass(
             "torch.no_grad() work out of the closure."
         )
     elif compiling or current.paired:  # One compiled graph serves steps of both kinds.
-        y, token = _autograd.dropout_with_token(x, call)
+        y, token = call.with_token()
     else:
-        y = _autograd.dropout(x, call)
-    position = None
+        y = call.masked()
+    fingerprint, layout = None, call.form.layout
     if not compiling and current.paired:
-        position = _rng_position(call.key)
-        wrapper = DistributedDataParallel._active_ddp_module
+        fingerprint, wrapper = key_fingerprint(call.key), torch_private.active_ddp()
         if wrapper is not None:  # arm_loss may have been given what it wraps.
             current.keep_turns([wrapper])
-    noise = call.keep_logit, call.key, call.layout, position, token, flips
-    current.last = _Link(current.last, Site(layer, tuple(x.shape), batch_dim, *noise))
+    site = Site(
+        layer, layout.shape, batch_dim, keep_logit, call.key, layout, fingerprint, token, flips
+    )
+    current.last = _Link(current.last, site)
     return y
-
-
-def dropout(
-    layer: nn.Module | None,
-    x: Tensor,
-    keep_logit: Tensor | float,
-    logit_shape: tuple[int, ...],
-    channels: bool,
-    batch_dim: int | None = 0,
-    fused: Fused | None = None,
-) -> Tensor:
-    """Mask ``x``. A float ``keep_logit`` is a frozen rate, which the passes treat as any noise."""
-    if fused is not None:
-        x, fused = _neighbours.for_kernels(x, fused)
-    current = None if isinstance(keep_logit, float) else state.current
-    if current is None:
-        return _autograd.dropout(
-            x, prepare(x, keep_logit, logit_shape, channels, "one-pass", fused)
-        )
-    call = prepare(x, keep_logit, logit_shape, channels, current.estimator, fused)
-    hold = isinstance(keep_logit, nn.Parameter) and not keep_logit.requires_grad
-    return _dropout_in_pass(current, layer, x, call, batch_dim, hold)

@@ -11,27 +11,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lbd._common.modules import check_number, forgive_missing
-from lbd._layers import fusion as _neighbours
+from lbd._common.readback import Readback
+from lbd._layers.fusion import check_activation
+from lbd._layers.stored import NAMES, PriorAndWidth
 
 # A rate has collapsed when it is under this, and under a tenth of the rate last set.
 _COLLAPSED = 0.01
+collapse_checks = Readback()
 
 
 def keep_logit_of(p: float) -> float:
     return math.log((1 - p) / p)
 
 
-class Rates(nn.Module):
+class Rates(PriorAndWidth):
     """A dropout layer without its forward pass."""
 
     keep_logit: nn.Parameter | None
-    prior_logit: Tensor
-    feature_count: Tensor
     _channel_masks: ClassVar[bool]
     _batch_dim: int | None = 0
     _origin: str | None = None  # How convert put it here: "module", "call" or "inserted".
     _activation: str | None = None
-    _tuned = False  # A RateTuner has taken the rate over.
+    _tuned = False
+    _marker: Tensor | None = None  # Empty. It follows a frozen layer from device to device.
 
     def __init__(
         self,
@@ -56,16 +58,17 @@ class Rates(nn.Module):
             )
         self.num_features = None if num_features is None else int(num_features)
         self.batch_dim = batch_dim
-        _neighbours.check_activation(activation)
+        check_activation(activation)
         self._activation = activation
         self.inplace = inplace
         self._collapse_reported = False
-        self._widest = 0  # Mirrors feature_count, which would cost a GPU a wait to read.
 
         if not learn:
             if prior is not None:
                 raise ValueError("A frozen rate has no prior. Drop prior=, or pass learn=True.")
             self.register_parameter("keep_logit", None)
+            self._keep_prior(None)
+            self._mark(torch.empty(0, device=device))
             self.p = p
             return
 
@@ -78,8 +81,7 @@ class Rates(nn.Module):
                 )
         logits = torch.empty(self.num_features or 1, dtype=torch.float32, device=device)
         self.keep_logit = nn.Parameter(logits)
-        self.register_buffer("prior_logit", torch.empty_like(logits))
-        self.register_buffer("feature_count", logits.new_empty((), dtype=torch.int64))
+        self._keep_prior(torch.empty_like(logits))
         self._p = p
         self.reset_parameters()
 
@@ -88,11 +90,20 @@ class Rates(nn.Module):
         if self.keep_logit is not None:
             nn.init.constant_(self.keep_logit, keep_logit_of(self._p or self._prior))
             self.prior_logit.fill_(keep_logit_of(self._prior))
-            self._cover(self.num_features or 0)
+            self._buffers["feature_count"] = None
+            self._set_width(self.num_features or 0)
 
-    def _cover(self, width: int) -> None:
-        self.feature_count.fill_(width)
-        self._widest = int(width)
+    def _mark(self, marker: Tensor) -> None:
+        # Loading weights does not reach it, so on the meta device it would be stuck.
+        self._marker = None if marker.is_meta else marker
+
+    def _hand_to_tuner(self) -> None:
+        """Note that a tuner moves the rate, though it turns ``requires_grad`` off."""
+        self._tuned = True
+
+    def _rate_moves(self) -> bool:
+        """Whether the rate is learned, by a tuner or by the training loss."""
+        return self.keep_logit is not None and (self._tuned or self.keep_logit.requires_grad)
 
     @property
     def p(self) -> float:
@@ -138,7 +149,10 @@ class Rates(nn.Module):
     def drop_prob(self) -> Tensor:
         """The current drop rates, shape ``(1,)`` or ``(num_features,)``, without a gradient."""
         if self.keep_logit is None:
-            return torch.full((self.num_features or 1,), self._p, dtype=torch.float32)
+            device = "cpu" if self._marker is None else self._marker.device
+            return torch.full(
+                (self.num_features or 1,), self._p, dtype=torch.float32, device=device
+            )
         return torch.sigmoid(-self.keep_logit.detach()) * (self._p > 0)
 
     @staticmethod
@@ -150,16 +164,15 @@ class Rates(nn.Module):
     def train(self, mode: bool = True) -> Any:
         was_training = self.training
         super().train(mode)
-        if was_training and not mode and not (self._collapse_reported or self._tuned):
-            self._report_collapse()
+        collapse_checks.poll()
+        readable = type(self.keep_logit) is nn.Parameter  # Not sharded, nor fake.
+        if readable and was_training and not (mode or self._collapse_reported or self._tuned):
+            collapse_checks.read(self.get_parameter("keep_logit"), self._report_collapse)
         return self
 
-    def _report_collapse(self) -> None:
-        # A sharded or fake parameter cannot simply be read.
-        if type(self.keep_logit) is not nn.Parameter or self.keep_logit.is_meta:
-            return
-        rate = self.drop_prob.mean().item()
-        if rate < min(_COLLAPSED, self._p / 10):
+    def _report_collapse(self, keep_logit: Tensor) -> None:
+        rate = torch.sigmoid(-keep_logit).mean().item()
+        if rate < min(_COLLAPSED, self._p / 10) and not self._collapse_reported:
             self._collapse_reported = True
             warnings.warn(
                 f"The drop rate of {self} has collapsed to {rate:.2g}, so the layer hardly "
@@ -175,21 +188,15 @@ class Rates(nn.Module):
             moved = fn(tensor)
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
+        if "keep_logit" in self._parameters and self.keep_logit is None:
+            self._mark(move(torch.empty(0, device="cpu") if self._marker is None else self._marker))
         return super()._apply(move, recurse)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        if self.keep_logit is None:
-            return
-        self._widest = self._count_features()
-        if self._origin and not self.keep_logit.is_meta:
+        if self._origin and self.keep_logit is not None and not self.keep_logit.is_meta:
             _, prefix, _, _, missing_keys, *_ = args
-            forgive_missing(
-                [prefix + name for name in ("keep_logit", *self._buffers)], missing_keys
-            )
-
-    def _count_features(self) -> int:
-        return 0 if self.feature_count.is_meta else int(self.feature_count)
+            forgive_missing([prefix + name for name in ("keep_logit", *NAMES)], missing_keys)
 
     def extra_repr(self) -> str:
         parts = [f"p={self._p}"]

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.common_types import _size_1_t, _size_2_t
+from torch.fx import Proxy
 
 from lbd._common.modules import NARROW, check_number, forgive_missing, warn_narrowed
-from lbd_kernels._variational import linear as _variational_linear
-from lbd_kernels._variational.sampling import sample
+from lbd._layers.symbolic import record_call
+from lbd_kernels import sample, torch_private, variational_linear
 
 
 def check_threshold(value: Any) -> float:
@@ -135,9 +135,13 @@ class VariationalLayer(nn.Module):
         return weight * (1 - pruned).to(weight.dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            return record_call(self, VariationalLayer.forward, input)
         if self.training:
             return self._sample(input, self._mean_weight(self.prune_in_training))
         return self._map(input, self._mean_weight(True), self.bias)
+
+    _own_forward = forward
 
     def _sample(self, input: Tensor, weight: Tensor) -> Tensor:
         if self.log_sigma2.dtype in NARROW:
@@ -148,7 +152,8 @@ class VariationalLayer(nn.Module):
         dtype = torch.float32 if narrow else mean.dtype
         autocast = narrow and not mean.is_meta
         with torch.autocast(mean.device.type, enabled=False) if autocast else nullcontext():
-            variance = self._map(input.to(dtype).square(), self.log_sigma2.exp().to(dtype), None)
+            x = input.to(dtype)  # Autocast would take x.square() in float32.
+            variance = self._map(x * x, self.log_sigma2.exp().to(dtype), None)
         return sample(mean, variance)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -222,10 +227,8 @@ class VariationalLinear(VariationalLayer, nn.Linear):
         return F.linear(x, weight, bias)
 
     def _sample(self, input: Tensor, weight: Tensor) -> Tensor:
-        log_sigma2 = self.log_sigma2
-        if _variational_linear.fits(input, weight, log_sigma2) and weight.dtype not in NARROW:
-            return _variational_linear.linear(input, weight, log_sigma2, self.bias)
-        return super()._sample(input, weight)
+        y = variational_linear(input, weight, self.log_sigma2, self.bias)
+        return super()._sample(input, weight) if y is None else y
 
 
 class TransposedVariationalLinear(VariationalLayer):
@@ -252,10 +255,10 @@ class _VariationalConv(VariationalLayer):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: _size_1_t | _size_2_t,
-        stride: _size_1_t | _size_2_t = 1,
-        padding: str | _size_1_t | _size_2_t = 0,
-        dilation: _size_1_t | _size_2_t = 1,
+        kernel_size: torch_private.Size1d | torch_private.Size2d,
+        stride: torch_private.Size1d | torch_private.Size2d = 1,
+        padding: str | torch_private.Size1d | torch_private.Size2d = 0,
+        dilation: torch_private.Size1d | torch_private.Size2d = 1,
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",

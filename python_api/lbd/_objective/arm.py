@@ -7,17 +7,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from lbd._common import replay as _replay
+from lbd._common import replay
 from lbd._common.losses import check_type
 from lbd._common.modules import all_modules
-from lbd._layers import passes as _passes
+from lbd._layers import passes
 from lbd._layers.passes import Pass, Site
-from lbd._objective import flips as _flips
+from lbd._objective import flips
 from lbd._objective.batch_dims import check_dimensions, check_sizes
-from lbd._objective.batch_norm import Watch
+from lbd._objective.batch_norm import BatchNormCheck
 from lbd._objective.pairing import FirstPass, warn_if_unrepeatable
-from lbd_kernels._backends.choice import capturing
-from lbd_kernels._dropout.tokens import Recipient, attach_gap, write_flips
+from lbd_kernels import Recipient, attach_gap, is_capturing
 
 UNBIASED = ("arm", "disarm", "flip")
 _Closure = Callable[[], Tensor]
@@ -79,7 +78,7 @@ def arm_loss(
             "The one-pass gradient needs no arm_loss: call backward() on an ordinary loss."
         )
     paired = _is_paired(every, step)
-    if _passes.state.current is not None:
+    if passes.state.current is not None:
         raise RuntimeError("arm_loss was called inside its own closure. Keep only the outer call.")
     if not torch.is_grad_enabled():
         return check_type("arm_loss", closure()).mean()
@@ -87,9 +86,10 @@ def arm_loss(
         return _single_step(model, closure, estimator)
 
     modules = all_modules(model)
-    _replay.refuse_lazy("arm_loss", model, modules)
+    replay.refuse_lazy("arm_loss", model, modules)
+    replay.restart_generators(modules)
     if estimator == "flip":
-        if capturing():
+        if is_capturing():
             raise RuntimeError(
                 "A CUDA graph would flip the same entries in every replay, which biases the rates' "
                 "gradient. Run the steps that have a second pass outside the graph, or pass "
@@ -144,7 +144,7 @@ def _single_step(model: nn.Module, closure: _Closure, estimator: str) -> Tensor:
 def _antithetic_step(
     model: nn.Module, modules: list[nn.Module], closure: _Closure, estimator: str, every: int
 ) -> Tensor:
-    with _replay.traceless(modules), Pass(estimator, extra=True).keep_turns(modules) as extra:
+    with replay.traceless(modules), Pass(estimator, extra=True).keep_turns(modules) as extra:
         result = closure()
     sites = extra.sites
     other_losses = _losses_of(model, sites, result).clone()  # A CUDA graph reuses its outputs.
@@ -152,33 +152,33 @@ def _antithetic_step(
     check_dimensions(model, modules, closure, sites, other_losses)
 
     ordinary = Pass(estimator)
-    with Watch(model, modules, ordinary, (sites, other_losses)) as watch, ordinary:
+    with BatchNormCheck(model, modules, ordinary, (sites, other_losses)) as mixing, ordinary:
         result = closure()
     sites = ordinary.sites
     first.check_calls(sites)
     losses = _losses_of(model, sites, result)
     first.check_losses(losses)
-    watch.report(sites, losses)
+    mixing.report(sites, losses)
     return attach_gap(losses, other_losses, _recipients(sites), every)
 
 
 def _flip_step(model: nn.Module, modules: list[nn.Module], closure: _Closure, every: int) -> Tensor:
     """The ordinary pass goes first, to show which entries there are to choose from."""
-    start = _replay.State(modules).with_copies()
+    start = replay.State(modules).with_copies()
     ordinary = Pass("flip").keep_turns(modules)
-    with Watch(model, modules, ordinary) as watch, ordinary:
+    with BatchNormCheck(model, modules, ordinary) as mixing, ordinary:
         result = closure()
     sites = ordinary.sites
     losses = _losses_of(model, sites, result).clone()  # The closure may write to it again.
     first = FirstPass(model, sites, losses)
-    watch.report(sites, losses)
+    mixing.report(sites, losses)
 
     learning = [site for site in sites if site.token is not None]
-    flips = _flips.choose(learning, losses.numel(), start.rngs.values())
+    draws = flips.choose(learning, losses.numel(), start.rngs.values(), every)
 
-    def run_again(state: _replay.State, draws: list[Tensor]) -> tuple[list[Site], Tensor]:
+    def run_again(state: replay.State, draws: list[Tensor]) -> tuple[list[Site], Tensor]:
         extra = Pass("flip", extra=True, draws=draws)
-        with _replay.traceless(modules, state), extra.repeat_turns(ordinary):
+        with replay.traceless(modules, state), extra.repeat_turns(ordinary):
             result = closure()
         sites = extra.sites
         first.check_calls(sites)
@@ -186,8 +186,8 @@ def _flip_step(model: nn.Module, modules: list[nn.Module], closure: _Closure, ev
         first.check_losses(other_losses)
         return sites, other_losses
 
-    draws, repeated = [chosen.draws for chosen in flips], None
-    with _replay.keeping_attributes(modules):
+    repeated = None
+    with replay.keeping_attributes(modules):
         check_dimensions(model, modules, closure, sites, losses)
         if model not in _repeated:
             no_flips = [torch.full_like(item, -1) for item in draws]
@@ -196,10 +196,5 @@ def _flip_step(model: nn.Module, modules: list[nn.Module], closure: _Closure, ev
     if repeated is not None:
         _repeated.add(model)
         warn_if_unrepeatable(losses, repeated, other_losses)
-    picked = [site.flips for site in sites if site.flips is not None]
-    notes = [
-        write_flips(entries, factors * float(chosen.weight * every))
-        for (entries, factors), chosen in zip(picked, flips, strict=True)
-    ]
-    recipients = [r._replace(notes=n) for r, n in zip(_recipients(learning), notes, strict=True)]
-    return attach_gap(losses, other_losses, recipients)
+    picks = [site.flips for site in sites if site.flips is not None]
+    return attach_gap(losses, other_losses, _recipients(learning), picks=picks)

@@ -1,4 +1,4 @@
-"""Checking that each example's loss is credited to its own masks.
+"""Checking that each example's loss goes to its own masks.
 
 A layer's batch dimension holds the examples, or an equal run of rows for each, as when windows or
 heads have been merged into it. Its size usually shows a wrong one. If it holds runs, or another
@@ -111,15 +111,15 @@ def check_dimensions(
         dim, runs = _settled.get(owner(site), (None, False))
         return dim != site.batch_dim or (has_runs(site) and not runs)
 
-    credited = [site for site in sites if site.batch_dim is not None]
-    new = list(filter(is_new, credited))
+    per_example = [site for site in sites if site.batch_dim is not None]
+    new = list(filter(is_new, per_example))
     if not new:
         return
     merged = list(filter(has_runs, new))
     doubtful = merged + [s for s in new if _rows(s) == batch > 1 and s.shape.count(batch) > 1]
     # A forward pass may communicate, so all ranks must run the same number, whatever their shapes.
     together = world_size() > 1
-    first_step = not any(owner(site) in _settled for site in credited)
+    first_step = not any(owner(site) in _settled for site in per_example)
     verdict = "unknown"
     if first_step if together else doubtful:
         verdict = _experiment(modules, closure, {site.layer for site in doubtful}, batch)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lbd._common.modules import name_in
 from lbd._layers.passes import Pass, Site
+from lbd_kernels import torch_private
 
 _warned: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 # For each model, the BatchNorms and the dropout calls of the last step that was found harmless.
@@ -32,18 +32,17 @@ def _descends_from_a_mask(x: Tensor, current: Pass, seen: set[Any]) -> bool:
     return False
 
 
-def using_batch_statistics(modules: Sequence[nn.Module]) -> list[_BatchNorm]:
-    return [
-        m for m in modules if isinstance(m, _BatchNorm) and (m.training or m.running_mean is None)
-    ]
+def using_batch_statistics(modules: Sequence[nn.Module]) -> list[torch_private.AnyBatchNorm]:
+    norms = (module for module in modules if isinstance(module, torch_private.AnyBatchNorm))
+    return [norm for norm in norms if norm.training or norm.running_mean is None]
 
 
-def _credited(sites: Sequence[Site], losses: Tensor) -> list[int]:
+def _per_example_layers(sites: Sequence[Site], losses: Tensor) -> list[int]:
     """Return the layers whose masks answer for single examples."""
     return [id(site.layer) for site in sites if site.batch_dim is not None and losses.numel() > 1]
 
 
-class Watch:
+class BatchNormCheck:
     """Put it around the ordinary pass, to warn once for a model if a BatchNorm mixes examples.
 
     ``earlier`` holds the sites and losses of the step's first pass. Without one, the step is taken
@@ -63,13 +62,13 @@ class Watch:
         self.handles: list[Any] = []
         self.watching = bool(self.norms)
         if self.watching:
-            norms, credited = _cleared.get(model, ([], []))
+            norms, per_example = _cleared.get(model, ([], []))
             self.watching = norms != [*map(id, self.norms)]
             if earlier is not None:
-                expected = _credited(*earlier)
-                self.watching = bool(expected) and (self.watching or expected != credited)
+                expected = _per_example_layers(*earlier)
+                self.watching = bool(expected) and (self.watching or expected != per_example)
 
-    def __enter__(self) -> "Watch":
+    def __enter__(self) -> "BatchNormCheck":
         found, ordinary = self.found, self.ordinary
         seen: set[Any] = set()
 
@@ -91,12 +90,12 @@ class Watch:
     def report(self, sites: Sequence[Site], losses: Tensor) -> None:
         if not self.norms:
             return
-        model, credited = self.model, _credited(sites, losses)
+        model, per_example = self.model, _per_example_layers(sites, losses)
         if not self.watching:
-            if credited and credited != _cleared[model][1]:
+            if per_example and per_example != _cleared[model][1]:
                 del _cleared[model]
-        elif not (self.found and credited):
-            _cleared[model] = [*map(id, self.norms)], credited
+        elif not (self.found and per_example):
+            _cleared[model] = [*map(id, self.norms)], per_example
         else:
             _warned.add(model)
             warnings.warn(

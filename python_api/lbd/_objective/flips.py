@@ -10,7 +10,6 @@ calls without a batch dimension. When such a call's turn comes, it flips one ent
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,13 +17,7 @@ from torch import Tensor
 
 from lbd._common.uncompiled import uncompiled
 from lbd._layers.passes import Site
-from lbd_kernels._dropout.call import rank
-from lbd_kernels._dropout.picking import LEVELS, row_length
-
-
-class Flips(NamedTuple):
-    draws: Tensor  # For pick_flips.
-    weight: int  # One over an entry's chance of being chosen, were that pick uniform.
+from lbd_kernels import PICK_LEVELS, rank
 
 
 def _generator(rng_states: Iterable[Tensor]) -> np.random.Generator:
@@ -38,39 +31,42 @@ def _generator(rng_states: Iterable[Tensor]) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(digest.digest(), "little") + rank())
 
 
-def _draw(site: Site, groups: int, chosen: np.ndarray, rng: np.random.Generator) -> Tensor:
-    """Cut the rows into equal groups, and draw a place in one row of each chosen group."""
-    draws = np.full((2, site.layout.examples), -1, np.int64)
-    if len(chosen):
-        run, length = site.layout.examples // groups, row_length(site.layout)
-        rows, *numbers = rng.integers([[run], [length], [LEVELS]], size=(3, len(chosen)))
-        draws[:, chosen * run + rows] = numbers
+def _send(draws: np.ndarray, device: torch.device) -> Tensor:
     on_host = torch.from_numpy(draws)
-    if site.key.is_cuda:  # A copy from pageable memory may wait for the GPU.
+    if device.type == "cuda":  # A copy from pageable memory may wait for the GPU.
         on_host = on_host.pin_memory()
-    return on_host.to(site.key.device, non_blocking=True)
+    return on_host.to(device, non_blocking=True)
 
 
 @uncompiled
-def choose(sites: Sequence[Site], batch: int, rng_states: Iterable[Tensor]) -> list[Flips]:
-    """Return the flips of each site, for ``batch`` losses. They depend on torch's RNG states."""
+def choose(
+    sites: Sequence[Site], batch: int, rng_states: Iterable[Tensor], every: int
+) -> list[Tensor]:
+    """Return each site's draws for ``pick_flips``, for ``batch`` losses.
+
+    They depend on torch's RNG states, and go to a device in one copy.
+    """
+    if not sites:
+        return []
     rng = _generator(rng_states)
-    candidates = [i for i, site in enumerate(sites) if site.layout.numel]
-    apart = [
-        i
-        for i in candidates
-        if sites[i].batch_dim is not None and sites[i].layout.examples >= batch > 0
-    ]
-    groups, hands = 1, {}
+    rows, lengths = np.array([(site.layout.examples, site.layout.row_length) for site in sites]).T
+    candidates = np.flatnonzero(lengths).tolist()
+    apart = [i for i in candidates if sites[i].batch_dim is not None and rows[i] >= batch > 0]
+    draws, groups = np.full((rows.sum(), 3), -1, np.int64), 1
     if candidates:
         first = candidates[rng.integers(len(candidates))]
+        # Each site's rows are cut into equal groups. A group goes to one site, and one of its rows.
         groups, turns = (batch, apart) if first in apart else (1, [first])
         deck = rng.permutation(groups)  # A batch may repeat itself with the period of the turns.
-        for turn, i in enumerate(turns, -turns.index(first)):
-            hands[i] = deck[turn % len(turns) :: len(turns)]
-    flips = []
-    for i, site in enumerate(sites):
-        entries = site.layout.examples // groups * row_length(site.layout)
-        draws = _draw(site, groups, hands.get(i, np.arange(0)), rng)
-        flips.append(Flips(draws, max(len(candidates) * entries, 1)))
-    return flips
+        takers = np.array(turns)[(np.arange(groups) + turns.index(first)) % len(turns)]
+        runs = rows[takers] // groups
+        row, place, level = rng.integers([runs, lengths[takers], np.full(groups, PICK_LEVELS)])
+        chosen = (rows.cumsum() - rows)[takers] + deck * runs + row
+        draws[chosen, 0], draws[chosen, 1] = place, level
+    # One over an entry's chance of being flipped in a step, were the pick in its window uniform.
+    draws[:, 2] = np.repeat(
+        np.maximum(len(candidates) * (rows // groups) * lengths, 1) * every, rows
+    )
+    devices = [site.keep_logit.device for site in sites]
+    parts = {device: _send(draws, device).split(rows.tolist()) for device in set(devices)}
+    return [parts[device][i] for i, device in enumerate(devices)]

@@ -1,19 +1,17 @@
 """The regulariser of the variational objective."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from lbd._common.modules import all_modules, name_in
 from lbd._common.sharding import is_sharded, shard_like, split_dims, sum_over_ranks, whole
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.variational import VariationalLayer, variational_layers
-from lbd_kernels._variational.kl import Constants, variational_kl
-from lbd_kernels.reference.variational import KL_CONSTANTS
+from lbd_kernels import KL_CONSTANTS, Constants, torch_private, variational_kl
 
 # A term, and the parameter of which it covers only this rank's shard, if there is one.
 _Part = tuple[Tensor, Any]
@@ -73,7 +71,7 @@ def kl_divergence(
             "with lbd.VariationalLinear."
         )
     parts = _rate_terms(model, layers)
-    parts += [_variational_term(layer, KL_CONSTANTS[approximation]) for layer in variational]
+    parts += _variational_terms(variational, KL_CONSTANTS[approximation])
     terms = [term for term, sharded in parts if sharded is None]
     terms += sum_over_ranks([part for part in parts if part[1] is not None])
     for layer, consumer in (weights or {}).items():
@@ -88,28 +86,47 @@ def kl_divergence(
     return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
 
 
-def _variational_term(layer: VariationalLayer, constants: Constants) -> _Part:
+def _own_part(layer: VariationalLayer) -> tuple[Tensor, Tensor, Any]:
+    """Return the weights and variances that this rank sums, and what they are a shard of."""
     weight: Any = layer.weight
     log_sigma2: Any = layer.log_sigma2
-    sharded = None
-    if is_sharded(weight) or is_sharded(log_sigma2):
-        alike = getattr(weight, "placements", None) == getattr(log_sigma2, "placements", None)
-        if alike and (not layer.group_sparsity or split_dims(weight) <= {layer._output_dim}):
-            sharded, weight, log_sigma2 = weight, weight.to_local(), log_sigma2.to_local()
+    if not (is_sharded(weight) or is_sharded(log_sigma2)):
+        return weight, log_sigma2, None
+    alike = getattr(weight, "placements", None) == getattr(log_sigma2, "placements", None)
+    if alike and (not layer.group_sparsity or split_dims(weight) <= {layer._output_dim}):
+        return weight.to_local(), log_sigma2.to_local(), weight
+    return whole(weight), whole(log_sigma2), None
+
+
+def _variational_terms(layers: Sequence[VariationalLayer], constants: Constants) -> list[_Part]:
+    """Weights that are sharded alike go to the kernel together, which takes a few launches."""
+    parts: list[_Part] = []
+    batches: dict[object, tuple[list[tuple[Tensor, Tensor]], Any]] = {}
+    for layer in layers:
+        weight, log_sigma2, sharded = _own_part(layer)
+        if layer.group_sparsity:
+            parts.append((_group_term(layer, weight, log_sigma2, constants), sharded))
         else:
-            weight, log_sigma2 = whole(weight), whole(log_sigma2)
-    if not layer.group_sparsity:
-        return variational_kl(weight, log_sigma2, constants), sharded
+            kind = None if sharded is None else (sharded.device_mesh, sharded.placements)
+            batches.setdefault(kind, ([], sharded))[0].append((weight, log_sigma2))
+    for pairs, sharded in batches.values():
+        parts += [(term, sharded) for term in variational_kl(pairs, constants)]
+    return parts
+
+
+def _group_term(
+    layer: VariationalLayer, weight: Tensor, log_sigma2: Tensor, constants: Constants
+) -> Tensor:
     # From a prior of variance mean(weight^2 + sigma^2), a group's n weights diverge by
     # n / 2 * (log(1 + 1 / alpha) + log mean sigma^2 - mean log sigma^2).
     signal, log_noise = layer._signal_and_log_noise(weight, log_sigma2)
     n = math.prod([size for d, size in enumerate(weight.shape) if d != layer._output_dim])
     unevenness = (log_noise - math.log(max(n, 1)) - log_sigma2).sum() / 2
-    return n * variational_kl(signal, log_noise, (0.0, *constants[1:])) + unevenness, sharded
+    return n * variational_kl([(signal, log_noise)], (0.0, *constants[1:]))[0] + unevenness
 
 
-def _joined(tensors: Sequence[Tensor], join: Callable[..., Tensor] = torch.cat) -> Tensor:
-    return (tensors[0] if len(tensors) == 1 else join(tensors)).float()
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return (tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))).float()
 
 
 def _rate_terms(model: nn.Module, layers: Sequence[BernoulliDropout]) -> list[_Part]:
@@ -120,7 +137,7 @@ def _rate_terms(model: nn.Module, layers: Sequence[BernoulliDropout]) -> list[_P
         if logit is None or not layer.p:
             continue
         shared = layer.num_features is None
-        if shared and not layer._widest and not layer._count_features():
+        if shared and not layer._count_features():
             raise RuntimeError(
                 f"{name_in(model, layer)} shares one rate among its features, and has not yet seen "
                 "how many there are. Call kl_divergence after a forward pass in training mode. "
@@ -133,20 +150,27 @@ def _rate_terms(model: nn.Module, layers: Sequence[BernoulliDropout]) -> list[_P
 
 
 def _rate_term(layers: Sequence[Any]) -> _Part:
-    logit, prior, sharded = layers[0].keep_logit, _joined([m.prior_logit for m in layers]), None
+    # A shared rate counts once for each feature. Layers of one count go side by side, so that the
+    # counts can stay numbers: a tensor of them would have to be copied to a GPU.
+    by_count: dict[int, list[Any]] = {}
+    for layer in layers:
+        by_count.setdefault(1 if layer.num_features else layer._count_features(), []).append(layer)
+    layers = [layer for alike in by_count.values() for layer in alike]
+    logit, sharded = layers[0].keep_logit, None
+    prior = _joined([layer.prior_logit for layer in layers]).to(logit.device)
     if is_sharded(logit):
         sharded, logit, prior = logit, logit.to_local().float(), shard_like(prior, logit)
     else:
         logit = _joined([layer.keep_logit for layer in layers])
     kl = layers[0]._divergence(logit, prior)
-    if layers[0].num_features is None:  # The counts are copied: a wider input may yet change one.
-        kl = kl * _joined([layer.feature_count for layer in layers], torch.stack)
-    return kl.sum(), sharded
+    runs = [kl] if len(by_count) == 1 else kl.split([len(alike) for alike in by_count.values()])
+    totals = [run.sum() if n == 1 else run.sum() * n for n, run in zip(by_count, runs, strict=True)]
+    return sum(totals[1:], totals[0]), sharded
 
 
 def _squared_norms(consumer: nn.Module | Tensor) -> Tensor:
     """Return, for each input feature, the squared norm of the weights that read it."""
-    if isinstance(consumer, nn.Linear | _ConvNd):
+    if isinstance(consumer, nn.Linear | torch_private.AnyConv):
         weight = consumer.weight
     elif isinstance(consumer, Tensor) and consumer.dim() >= 2:
         weight = consumer
@@ -156,7 +180,7 @@ def _squared_norms(consumer: nn.Module | Tensor) -> Tensor:
             f"(outputs, features, ...), but got {type(consumer).__name__}. Pass one of those."
         )
     squares = whole(weight).to(torch.promote_types(weight.dtype, torch.float32)).square()
-    if not isinstance(consumer, _ConvNd):
+    if not isinstance(consumer, torch_private.AnyConv):
         return squares.sum((0, *range(2, squares.dim())))
     if consumer.transposed:
         return squares.flatten(1).sum(1)

@@ -1,58 +1,61 @@
 """Checking that a closure's two passes differ in their learnable masks alone."""
 
 import warnings
+import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from lbd._common.readback import Readback
 from lbd._layers.passes import Site
 from lbd._objective.batch_dims import site_name
-from lbd_kernels._backends.choice import capturing
+from lbd_kernels import key_tensor
+
+_checks = Readback()
+_trusted: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Models that passed on a first step.
 
 
 def _any_compiled(sites: Sequence[Site]) -> bool:
-    return any(site.rng_position is None for site in sites)
+    return any(site.fingerprint is None for site in sites)
 
 
 def _stack_keys(sites: Sequence[Site]) -> Tensor:
-    return torch.stack([site.key.to(sites[0].key.device) for site in sites])
-
-
-def _check_logits(a: Tensor, b: Tensor) -> None:
-    if a is b:
-        return
-    # Not exactly equal: torch may pick other kernels when gradients are off.
-    same = torch.isclose(a.detach(), b.detach(), rtol=1e-2, atol=1e-3, equal_nan=True).all()
-    message = (
-        "An lbd.functional call got different logits in the closure's two passes, which biases "
-        "their gradient. Compute them from values that no learnable dropout has masked."
-    )
-    if capturing():  # The host cannot read them.
-        torch._assert_async(same, message)
-    elif not same:
-        raise RuntimeError(message)
+    return torch.stack([key_tensor(site.key, sites[0].keep_logit.device) for site in sites])
 
 
 class FirstPass:
-    """What the second must match."""
+    """What the second must match.
+
+    Some of that is on the device. A model's first step waits to see it, and later steps on a GPU
+    do not: they raise in a following step.
+    """
 
     def __init__(self, model: nn.Module, sites: Sequence[Site], losses: Tensor) -> None:
+        _checks.poll()
         self.model, self.sites, self.shape = model, sites, losses.shape
         # A copy, because a CUDA graph reuses the memory of its outputs.
         self.keys = _stack_keys(sites) if _any_compiled(sites) else None
 
+    def _require(self, condition: Tensor, message: str) -> None:
+        def check(holds: Tensor) -> None:
+            if not holds:
+                raise RuntimeError(message)
+
+        _checks.read(condition, check, wait=self.model not in _trusted)
+
     def check_calls(self, second: Sequence[Site]) -> None:
         self._check_layers(second)
         self._check_noise(second)
-        if self.keys is not None or _any_compiled(second):  # These have no rng_position.
+        if self.keys is not None or _any_compiled(second):  # These have no fingerprint.
             keys = _stack_keys(self.sites) if self.keys is None else self.keys
-            torch._assert_async(  # On a GPU, comparing them here would wait for it.
+            self._require(
                 _stack_keys(second).eq(keys).all(),
                 "The compiled model drew different random numbers in the closure's two passes. "
                 "Set torch._inductor.config.fallback_random = True, or run a step uncompiled to "
                 "see why.",
             )
+        _trusted.add(self.model)
 
     def check_losses(self, losses: Tensor) -> None:
         if losses.shape != self.shape:
@@ -83,7 +86,7 @@ class FirstPass:
 
     def _check_noise(self, second: Sequence[Site]) -> None:
         for a, b in zip(self.sites, second, strict=True):
-            if a.rng_position != b.rng_position and None not in (a.rng_position, b.rng_position):
+            if a.fingerprint != b.fingerprint and None not in (a.fingerprint, b.fingerprint):
                 raise RuntimeError(
                     "The closure's two passes drew different random numbers before "
                     f"{site_name(self.model, a)}. Something draws an amount that depends on the "
@@ -95,8 +98,15 @@ class FirstPass:
                     f"The input of {site_name(self.model, a)} lay differently in memory in the "
                     "closure's two passes, so their masks do not pair up. Call .contiguous() on it."
                 )
-            if a.layer is None:
-                _check_logits(a.keep_logit, b.keep_logit)
+            if a.layer is None and a.keep_logit is not b.keep_logit:
+                # Not exactly equal: torch may pick other kernels when gradients are off.
+                logits = a.keep_logit.detach(), b.keep_logit.detach()
+                self._require(
+                    torch.isclose(*logits, rtol=1e-2, atol=1e-3, equal_nan=True).all(),
+                    "An lbd.functional call got different logits in the closure's two passes, "
+                    "which biases their gradient. Compute them from values that no learnable "
+                    "dropout has masked.",
+                )
 
 
 def warn_if_unrepeatable(losses: Tensor, repeated: Tensor, flipped: Tensor) -> None:

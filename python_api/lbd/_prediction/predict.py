@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.dropout import _DropoutNd
 
 from lbd._common.modes import eagerly, modes, no_fast_path
 from lbd._common.modules import name_in
@@ -17,12 +16,15 @@ from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.fusion import without_noise
 from lbd._layers.variational import VariationalLayer
 from lbd._prediction.summary import Accumulator, Prediction
+from lbd_kernels import torch_private
 
 _USUAL_OUTPUTS = ("logits", "out", "last_hidden_state")
 
 
 def is_noisy(module: nn.Module) -> bool:
-    return isinstance(module, VariationalLayer) or (isinstance(module, _DropoutNd) and module.p > 0)
+    return isinstance(module, VariationalLayer) or (
+        isinstance(module, torch_private.AnyDropout) and module.p > 0
+    )
 
 
 def _pick(result: Any, output: str | int | Callable[[Any], Tensor] | None) -> Tensor:
@@ -82,7 +84,7 @@ def _shared_noise(model: nn.Module, layers: Sequence[nn.Module]) -> Iterator[dic
     with ExitStack() as stack:
         for layer in layers:
             hook: Any = _one_draw_of_the_weights
-            if isinstance(layer, _DropoutNd):
+            if isinstance(layer, torch_private.AnyDropout):
                 dim = getattr(layer, "batch_dim", tree.default_batch_dim(tree.names[layer][0]))
                 if dim is None or isinstance(layer, nn.AlphaDropout | nn.FeatureAlphaDropout):
                     raise ValueError(

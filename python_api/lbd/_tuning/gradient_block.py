@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from lbd._tuning.ranks import is_distributed
 
 
-class Shield:
+class GradientBlock:
     """Turns off the logits' ``requires_grad``, unless DDP may be waiting for their gradients.
 
     Any gradient that they still get is made zero, and whatever an optimiser then does to them,
     such as weight decay, is undone.
     """
 
-    _open = 0  # For all shields: a model may have an earlier tuner that is still alive.
+    _open = 0  # For all of them: a model may have an earlier tuner that is still alive.
 
     def __init__(self, logits: Sequence[nn.Parameter]) -> None:
         self._logits = logits
@@ -37,20 +37,22 @@ class Shield:
     @contextmanager
     def lifted(self) -> Iterator[None]:
         flags = [logit.requires_grad for logit in self._logits]
-        Shield._open += 1
+        GradientBlock._open += 1
         try:
             for logit in self._logits:
                 logit.requires_grad_(True)
             yield
         finally:
-            Shield._open -= 1
+            GradientBlock._open -= 1
             for logit, flag in zip(self._logits, flags, strict=True):
                 logit.requires_grad_(flag)
 
 
-def _zero(reference: "weakref.ref[Shield]", i: int, gradient: Tensor | None) -> Tensor | None:
-    shield = reference()
-    if shield is None or Shield._open or gradient is None:
+def _zero(
+    reference: "weakref.ref[GradientBlock]", i: int, gradient: Tensor | None
+) -> Tensor | None:
+    block = reference()
+    if block is None or GradientBlock._open or gradient is None:
         return gradient
-    shield._before[i] = shield._logits[i].detach().clone()
+    block._before[i] = block._logits[i].detach().clone()
     return torch.zeros_like(gradient)

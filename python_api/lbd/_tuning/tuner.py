@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common.losses import check_type
-from lbd._common.modes import eagerly, modes, no_fast_path
+from lbd._common.modes import eagerly, modes, no_cudnn, no_fast_path
 from lbd._common.modules import all_modules, check_number
 from lbd._common.sharding import is_fsdp
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._prediction.predict import is_noisy
 from lbd._tuning import ranks
 from lbd._tuning.batches import Cycle
-from lbd._tuning.gradient_block import Shield
+from lbd._tuning.gradient_block import GradientBlock
 from lbd._tuning.rule import Rule
 
 _FORMAT = 1
@@ -41,7 +41,7 @@ def _tunable(model: nn.Module) -> list[BernoulliDropout]:
         for layer in model.modules()
         if isinstance(layer, BernoulliDropout)
         and isinstance(layer.keep_logit, nn.Parameter)
-        and (layer.keep_logit.requires_grad or layer._tuned)
+        and layer._rate_moves()
         and layer.p > 0
     ]
     if not layers:
@@ -128,14 +128,14 @@ class RateTuner:
         self._cycle = Cycle(held_out, torch.initial_seed(), whole=examples is None)
 
         self._logits = list(dict.fromkeys(m.get_parameter("keep_logit") for m in self._layers))
-        self._shield = Shield(self._logits)  # Only now, so that a refusal changes nothing.
+        self._block = GradientBlock(self._logits)  # Only now, so that a refusal changes nothing.
         for layer in self._layers:
-            layer._tuned = True
+            layer._hand_to_tuner()
         self._rule, self._steps, self._warned = Rule.fresh(len(self._logits)), 0, False
 
     def step(self) -> None:
         """Count an optimiser step, and on some update the rates. Every rank must call it."""
-        self._shield.undo()
+        self._block.undo()
         if self._steps < self._total and self._steps % self._every == 0:
             self._update()
         self._steps += 1
@@ -196,15 +196,15 @@ class RateTuner:
         with ExitStack() as stack:
             for context in (
                 torch.enable_grad(),
-                self._shield.lifted(),
+                self._block.lifted(),
                 modes({module: is_noisy(module) for module in modules}),
                 no_fast_path(),
                 eagerly(),  # A compiled model would otherwise compile again, for these modes.
                 ranks.unsynchronised(modules, self._layers),
             ):
                 stack.enter_context(context)
-            if self._logits[0].is_cuda and any(isinstance(m, nn.RNNBase) for m in modules):
-                stack.enter_context(torch.backends.cudnn.flags())  # Off: no backward in eval().
+            if any(isinstance(module, nn.RNNBase) for module in modules):
+                stack.enter_context(no_cudnn())  # Its recurrent layers have no backward in eval().
             # In an open autocast, casts from before the optimiser's step would be reused.
             torch.clear_autocast_cache()
             return torch.stack([self._gradient(losses) for losses in self._parts()]).sum(0)

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from lbd._objective.optim import param_groups
+from lbd_kernels import torch_private
 
 
 @functools.cache
@@ -32,7 +33,7 @@ def _uncast(base: type) -> type:
 def _records(model: nn.Module) -> list[Any]:
     records = []
     for module in model.modules():
-        if hasattr(module, "_get_fsdp_state"):
+        if torch_private.is_fsdp_module(module):
             state = module._get_fsdp_state()  # type: ignore[operator]
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             records += [record for group in filter(None, groups) for record in group.fsdp_params]

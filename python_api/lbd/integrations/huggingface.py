@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import lbd
 from lbd._common.modules import check_number
+from lbd._common.readback import Readback
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.variational import VariationalLayer, variational_layers
 from lbd._objective.arm import UNBIASED, check_every
@@ -36,6 +37,14 @@ __all__ = ["Seq2SeqTrainer", "Trainer"]
 _CONVERSION = "lbd.pt"
 
 
+def _refuse_if(out_of_proportion: Tensor) -> None:
+    if out_of_proportion:
+        raise ValueError(
+            "The model's loss is not in proportion to the sum of the examples' losses, so the "
+            f"rates would get a wrong gradient. {_example_losses.CURE}"
+        )
+
+
 class Trainer(transformers.Trainer):
     """A ``transformers.Trainer`` that also trains the rates of a model from :func:`lbd.convert`.
 
@@ -49,7 +58,7 @@ class Trainer(transformers.Trainer):
         rate_lr: The rates' learning rate, which follows the same schedule as the weights'.
         estimator: One of :func:`lbd.arm_loss`'s, or ``"one-pass"``, which is biased.
         every: Make the estimator's extra pass on only one optimiser step in this many.
-        per_example: Credit each mask with its own example's loss. Pass False if examples interact.
+        per_example: Judge each mask by its own example's loss. Pass False if examples interact.
         kl_weight: The KL term's factor in the loss. The default is one over the number of training
             examples; for a mean over tokens, one over their number is the variational objective.
         held_out: A dataset that is not trained on. A :class:`lbd.RateTuner` then fits the drop
@@ -90,6 +99,7 @@ class Trainer(transformers.Trainer):
         self.rate_lr, self.estimator, self.every = rate_lr, estimator, every
         self.per_example, self.kl_weight = per_example, kl_weight
         self._kl_share = 0.0
+        self._proportion_checks, self._proportion_held = Readback(), False
         if not any(
             isinstance(m, BernoulliDropout | VariationalLayer) for m in self.model.modules()
         ):
@@ -153,11 +163,11 @@ class Trainer(transformers.Trainer):
             (_, _, first), (last, _, second) = passes[0], passes[-1]
             error = (factor() * second.sum() - last).abs()
             gaps = (factor() * (first - second)).abs().sum()
-            if error > gaps / 50 + 16 * torch.finfo(last.dtype).eps * last.abs():
-                raise ValueError(
-                    "The model's loss is not in proportion to the sum of the examples' losses, so "
-                    f"the rates would get a wrong gradient. {_example_losses.CURE}"
-                )
+            wrong = error > gaps / 50 + 16 * torch.finfo(last.dtype).eps * last.abs()
+            # Only the first step waits for a GPU. A later one that is wrong raises a little after.
+            self._proportion_checks.poll()
+            self._proportion_checks.read(wrong, _refuse_if, wait=not self._proportion_held)
+            self._proportion_held = True
         loss, outputs, _ = next(run for run in passes if run[1] is not None)
         return result + (loss - result).detach(), outputs
 
@@ -210,9 +220,7 @@ class Trainer(transformers.Trainer):
         given = self.optimizer is not None
         if self._tuning is not None:  # An earlier tuner froze them, but checkpoints list them.
             for layer in learnable_layers(self.model).values():
-                layer.requires_grad_(
-                    layer._tuned or layer.get_parameter("keep_logit").requires_grad
-                )
+                layer.requires_grad_(layer._rate_moves())
         optimizer = super().create_optimizer(*args, **kwargs)
         if not given and (rates := self._rates()):
             own = set(rates)

@@ -12,12 +12,12 @@ import torch
 
 from lbd.sklearn._features import Array, Features
 from lbd.sklearn._posterior import Posterior
-from lbd_kernels._backends import choice as _dispatch
-from lbd_kernels.reference.variational import KL_CONSTANTS
+from lbd_kernels import KL_CONSTANTS, KlForm, SampleForm, host_kernel
 
 _BATCH = 512
 _PATIENCE = 3  # Rounds without progress, after which the rate falls to a quarter.
 _STAGES = 5
+_HOST = torch.device("cpu"), torch.float32
 
 
 class Objective:
@@ -31,9 +31,9 @@ class Objective:
         self.weight, self.log_sigma2, self.bias = np.split(self.parameters, [width, 2 * width])
         self._gradients = np.split(self.gradient, [width, 2 * width])
         self._kl = torch.zeros((), dtype=torch.float32, device="cpu")
-        self._kl_inputs = torch.from_numpy(self.weight), torch.from_numpy(self.log_sigma2)
-        self._kl_gradients = [torch.from_numpy(part) for part in self._gradients[:2]]
-        self._backend = _dispatch.select(torch.device("cpu"), torch.float32)[1]
+        self._kl_inputs = [torch.from_numpy(self.weight)], [torch.from_numpy(self.log_sigma2)]
+        self._kl_gradients = [[torch.from_numpy(part)] for part in self._gradients[:2]]
+        self._kl_kernel = host_kernel("variational_kl", KlForm((self.weight.size,), *_HOST), True)
 
     def evaluate(self, x: Features, x2: Features, labels: Array, key: int) -> float:
         """Return an estimate from one batch and its squares, and leave that of ``gradient``."""
@@ -41,15 +41,14 @@ class Objective:
         # Outputs go first, since NumPy is slow to reduce along a short last axis.
         mean = _tensor((x.times(self.weight) + self.bias).T)
         variance = _tensor(x2.times(sigma2).T)
-        noise, sample = torch.from_numpy(np.array(key)), torch.empty_like(mean)
-        self._backend.sample_forward(mean, variance, noise, sample)
+        form, sample = SampleForm(mean.numel(), *_HOST, torch.float32), torch.empty_like(mean)
+        host_kernel("sample", form, False)(key, mean, variance, sample)
         loss, by_mean = _cross_entropy(sample.numpy(), labels)
         share = self.rows / len(labels)
         by_mean *= share
-        self._backend.sample_backward(_tensor(by_mean), variance, noise, sample)
+        host_kernel("sample", form, True)(key, _tensor(by_mean), variance, sample)
 
-        constants = KL_CONSTANTS["2016"]
-        self._backend.variational_kl(*self._kl_inputs, constants, self._kl, *self._kl_gradients)
+        self._kl_kernel(*self._kl_inputs, KL_CONSTANTS["2016"], self._kl, *self._kl_gradients)
         by_weight, by_log_sigma2, by_bias = self._gradients
         by_weight += x.transpose_times(by_mean.T)
         by_log_sigma2 += x2.transpose_times(sample.numpy().T) * sigma2

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <functional>
+#include <utility>
 
 #include "../../../csrc/common/half.h"
 
@@ -20,7 +21,7 @@ struct dim3 {
   dim3(unsigned x = 1) : x(x) {}
   unsigned x;
 };
-extern dim3 threadIdx, blockIdx;
+extern dim3 threadIdx, blockIdx, gridDim;
 
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
@@ -36,6 +37,11 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t picks) {
   return word;
 }
 #define __expf expf
+
+// One host thread runs the whole grid, so memory needs no ordering.
+inline void __threadfence() {}
+inline float __ldcg(const float* from) { return *from; }
+inline float atomicAdd(float* to, float value) { return std::exchange(*to, *to + value); }
 
 void __syncthreads();
 float __shfl_xor_sync(unsigned members, float value, int distance);

@@ -9,7 +9,7 @@
 
 #include "cuda_runtime.h"
 
-dim3 threadIdx, blockIdx;
+dim3 threadIdx, blockIdx, gridDim;
 
 // For tests: run only this many of a grid's last blocks, and see where a launch went.
 extern "C" {
@@ -105,7 +105,7 @@ cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, const std::func
   if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMostThreads) {
     return cudaErrorInvalidConfiguration;
   }
-  body = &run, threads = block.x, last_stream = stream, failed = false;
+  body = &run, gridDim = grid, threads = block.x, last_stream = stream, failed = false;
   for (int64_t i = 0; i < grid.x && i < most_blocks && !failed; ++i) {
     blockIdx.x = grid.x - 1 - i;
     run_block();

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "portability.h"
+#include "../common/portability.h"
 
 namespace lbd {
 

@@ -51,9 +51,9 @@ inline void add_to(int n, const float* __restrict terms, float* __restrict sums)
   for (int i = 0; i < n; ++i) sums[i] += terms[i];
 }
 
-class ForwardNeighbours : public Prologue<false> {
+class ForwardFusion : public Prologue<false> {
  public:
-  explicit ForwardNeighbours(const Forward& job)
+  explicit ForwardFusion(const Forward& job)
       : Prologue(job.x, job.dtype, job.fused),
         adds_(job.fused.residual),
         residual_(job.fused.residual, job.output_dtype) {}
@@ -69,9 +69,9 @@ class ForwardNeighbours : public Prologue<false> {
   Stream residual_;
 };
 
-class BackwardNeighbours : public Prologue<true> {
+class BackwardFusion : public Prologue<true> {
  public:
-  BackwardNeighbours(const Backward& job, int64_t begin, const Partial& biases)
+  BackwardFusion(const Backward& job, int64_t begin, const Partial& biases)
       : Prologue(job.x, job.dtype, job.fused), grad_x(job.grad_x, job.dtype) {
     if (!biases.sums) return;
     tally_.emplace(job.fused.biases, job.fused.bias_stride, begin, biases.sums, biases.width);

@@ -1,0 +1,168 @@
+"""What stands between a tensor and its pointer: the choice of a route, and the check of its memory.
+
+Every op has three routes, which give the same result for the same key.
+
+* ``DIRECT``: the kernels, on raw pointers.
+* ``REGISTERED``: the same kernels inside a registered op, for whatever intercepts torch's calls:
+  dispatch modes, tensor subclasses, meta tensors, and the compiler.
+* ``COMPOSED``: the reference's torch operations, for ``torch.func``, forward-mode derivatives and
+  tensors that only wrap others. Compiled for a GPU, ops take it too, so that they can be fused.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from lbd_kernels import _noise
+from lbd_kernels._torch import (
+    count_dispatch_modes,
+    forward_ad_is_active,
+    functorch_is_active,
+    is_zero_tensor,
+)
+
+DIRECT, REGISTERED, COMPOSED = "direct", "registered", "composed"
+_PLAIN = frozenset([Tensor, torch.nn.Parameter, float, int, type(None)])
+
+
+class Wrapped(Exception):
+    """A tensor has no memory of its own, as in a batched gradient. Take the composed route."""
+
+
+class Slot(NamedTuple):
+    """What a kernel expects of one operand."""
+
+    name: str  # For error messages.
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # Dense, in any order.
+    dtype: torch.dtype
+    device: torch.device
+    nbytes: int
+
+
+def slot(
+    name: str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Slot:
+    return Slot(name, shape, strides, dtype, device, torch.Size(shape).numel() * dtype.itemsize)
+
+
+def is_transforming() -> bool:
+    """Whether ``torch.func`` or a forward-mode derivative is in force."""
+    return functorch_is_active() or forward_ad_is_active()
+
+
+def route(first: Tensor, *others: object) -> str:
+    """Return the route for an op's operands. :func:`admit` may still find a wrapper among them."""
+    if functorch_is_active() or forward_ad_is_active():
+        return COMPOSED
+    if is_dynamo_compiling():
+        on_gpu = _noise.is_gpu(first.device) or not (first.is_cpu or first.is_meta)
+        return COMPOSED if on_gpu else REGISTERED
+    if type(first) not in _PLAIN or count_dispatch_modes() or first.is_meta:
+        return REGISTERED
+    for other in others:
+        if type(other) not in _PLAIN:
+            return REGISTERED
+    return DIRECT
+
+
+def check_input(x: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"Dropout needs a tensor, but got {type(x).__name__}. Pass a torch.Tensor.")
+    if not x.dtype.is_floating_point:
+        raise TypeError(
+            f"Dropout needs a floating-point tensor, but got {x.dtype}. "
+            "Convert it with .float(), or put the dropout after the embedding."
+        )
+    if x.layout is not torch.strided or x.is_nested:
+        raise TypeError(
+            "Dropout needs a dense tensor, but got a sparse or nested one. "
+            "Apply it to .values(), or make the tensor dense."
+        )
+
+
+def has_memory(tensor: Tensor, nbytes: int) -> bool:
+    """Whether that many bytes from a tensor's address are real, and hold its values as they are."""
+    try:
+        storage = tensor.untyped_storage()
+        start = storage.data_ptr()
+        end = tensor.data_ptr() + nbytes
+    except RuntimeError:
+        return False
+    return start != 0 and end <= start + storage.nbytes() and not tensor.is_neg()
+
+
+def fits(tensor: Tensor, expected: Slot) -> bool:
+    _, shape, strides, dtype, device, nbytes = expected
+    return (
+        has_memory(tensor, nbytes)
+        and tensor.shape == shape
+        and tensor.stride() == strides
+        and tensor.dtype is dtype
+        and tensor.device == device
+    )
+
+
+def admit(tensor: Tensor, expected: Slot) -> Tensor:
+    """Return the tensor or a copy of it, whose pointer a kernel may take."""
+    return tensor if fits(tensor, expected) else make_plain(tensor, expected)
+
+
+def make_plain(tensor: Tensor, expected: Slot) -> Tensor:
+    """The slow half of :func:`admit`. Autograd sees any copy that it makes."""
+    name, shape, strides, dtype, device, nbytes = expected
+    if tensor.shape != shape:
+        raise RuntimeError(
+            f"lbd expected {name} to have shape {tuple(shape)}, but it has {tuple(tensor.shape)}. "
+            "Do not resize it after the forward pass, nor in a saved-tensor hook."
+        )
+    tensor = densified(tensor)
+    if _is_wrapper(tensor):
+        raise Wrapped
+    require_memory(tensor, name)
+    steps = zip(tensor.stride(), strides, shape, strict=True)
+    dense = all(a == b or size == 1 for a, b, size in steps)
+    if dense and (tensor.dtype, tensor.device) == (dtype, device) and has_memory(tensor, nbytes):
+        return tensor
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(tensor)
+
+
+def densified(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout is torch.strided else tensor.to_dense()
+
+
+def savable(tensor: Tensor) -> Tensor:
+    """Return a tensor that backward may keep: autograd refuses one from inference mode."""
+    return tensor.clone() if not is_dynamo_compiling() and tensor.is_inference() else tensor
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    if is_zero_tensor(tensor):
+        return False
+    try:
+        tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+def require_memory(tensor: object, name: str) -> None:
+    """Raise if a tensor's storage has been freed or shrunk. torch's own ops may crash on one."""
+    if is_dynamo_compiling() or not isinstance(tensor, Tensor) or type(tensor) not in _PLAIN:
+        return
+    if tensor.is_meta or not tensor.numel() or is_zero_tensor(tensor) or _is_wrapper(tensor):
+        return
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    needed, held = (last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
+    if held < needed:
+        raise RuntimeError(
+            f"The storage of {name} has been freed or shrunk: it holds {held} bytes of {needed}. "
+            "Whatever offloads or shards it must put it back before lbd's layer needs it."
+        )

@@ -1,0 +1,130 @@
+"""The keys of the noise, for every device and mode.
+
+A key comes from torch's generator, so that seeding and checkpointing treat it as any other noise.
+It is a Python integer where possible: that costs a GPU no launch, and no saved-tensor hook can
+round it. It is a tensor where a graph or a transform must draw it afresh each time.
+
+One seed gives every process and every GPU the same numbers, and ARM needs independent masks. So
+the rank and the device's index shift the key.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lbd_kernels._torch import count_dispatch_modes
+
+Key = int | Tensor  # A tensor is one int64, on the device of the data.
+
+_KEYS = 2**63 - 1
+_DISTRIBUTED = dist.is_available()
+_SEED_FACTOR, _PLACE_FACTOR = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03  # Any large odd numbers.
+_offset_lock = threading.Lock()
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def is_capturing() -> bool:
+    """Whether this thread's work is going into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def rank() -> int:
+    return dist.get_rank() if _DISTRIBUTED and dist.is_initialized() else 0
+
+
+def place(device: torch.device) -> int:
+    """Return a number that differs between any two ranks or GPUs."""
+    return rank() + (device.index or 0) * 2**32
+
+
+def draw_tensor_key(device: torch.device) -> Tensor:
+    shift = place(device)
+    return torch.randint(-shift, _KEYS - shift, (), device=device)
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self.key = torch.empty((), dtype=torch.int64, device="cpu")
+
+
+_scratch = _Scratch()
+
+
+def _draw_cpu_key() -> Key:
+    """Make the same draw as :func:`draw_tensor_key`, without allocating."""
+    if _DISTRIBUTED and dist.group.WORLD is not None:
+        return _scratch.key.random_(-rank(), _KEYS - rank()).item()  # type: ignore[return-value]
+    return _scratch.key.random_(_KEYS).item()  # type: ignore[return-value]
+
+
+def _gpu_key_source(device: torch.device) -> Callable[[], Key]:
+    """Take the generator's seed and advance its offset, as torch's own kernels do."""
+    shared_state = torch.cuda.default_generators[device.index or 0].graphsafe_get_state
+    capturing, own = torch.cuda.is_current_stream_capturing, 1 + (device.index or 0) * 2**32
+
+    def draw() -> Key:
+        if capturing():
+            return draw_tensor_key(device)
+        # A second handle on the same state. Setting the default generator's own offset would make
+        # cuDNN's recurrent layers build their dropout state again.
+        generator = shared_state()
+        with _offset_lock:
+            offset = generator.get_offset()
+            generator.set_offset(offset + 4)
+        shift = own + rank() if _DISTRIBUTED and dist.group.WORLD is not None else own
+        return (generator.initial_seed() * _SEED_FACTOR + shift * _PLACE_FACTOR + offset) & _KEYS
+
+    return draw
+
+
+def key_source(device: torch.device) -> Callable[[], Key]:
+    """Return the function that draws the key of an eager call on this device."""
+    if is_gpu(device):
+        return _gpu_key_source(device)
+    return _draw_cpu_key if device.type == "cpu" else functools.partial(draw_tensor_key, device)
+
+
+def key_tensor(key: Key, device: torch.device) -> Tensor:
+    if isinstance(key, Tensor):
+        return key.to(device)
+    return torch.full((), key, dtype=torch.int64, device=device)
+
+
+@torch.library.custom_op("lbd::draw_key", mutates_args=(), tags=torch.Tag.nondeterministic_seeded)
+def _draw_key_op(like: Tensor) -> Tensor:
+    return key_tensor(key_source(like.device)(), like.device)
+
+
+@_draw_key_op.register_fake
+def _fake_key(like: Tensor) -> Tensor:
+    return like.new_empty((), dtype=torch.int64)
+
+
+def draw_visible_key(device: torch.device) -> Tensor:
+    """Draw the key that an eager call would, by an op that a dispatch mode can record.
+
+    Checkpointing may run a block once under such a mode and once without, and needs the same mask.
+    """
+    if is_gpu(device) and not torch.compiler.is_compiling():
+        if count_dispatch_modes():
+            return _draw_key_op(torch.empty(0, device=device))
+        return key_tensor(key_source(device)(), device)
+    return draw_tensor_key(device)
+
+
+def key_fingerprint(key: Key) -> int:
+    """Return a number that is equal for two keys just drawn, if they are equal. It never waits."""
+    if not isinstance(key, Tensor) or key.is_cpu:
+        return int(key)
+    if key.is_meta:
+        return 0
+    state = torch.get_device_module(key.device).get_rng_state(key.device)
+    return hash(state.numpy().tobytes())

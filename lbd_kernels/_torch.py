@@ -1,0 +1,84 @@
+"""Every private name of torch that lbd relies on. Importing this checks that each still exists."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function, forward_ad
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
+
+# What a subclass of nn.Module, or code that edits one, has to override or reach into.
+_MODULE_MEMBERS = (
+    "_apply",
+    "_buffers",
+    "_conv_forward",
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_load_from_state_dict",
+    "_modules",
+    "_parameters",
+    "_reversed_padding_repeated_twice",
+    "_save_to_state_dict",
+)
+
+try:
+    from torch import _disable_dynamo as disable_dynamo
+    from torch._C import _are_functorch_transforms_active as functorch_is_active
+    from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
+    from torch.nn.common_types import _size_1_t as Size1d
+    from torch.nn.common_types import _size_2_t as Size2d
+    from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
+    from torch.nn.modules.conv import _ConvNd as AnyConv
+    from torch.nn.modules.dropout import _DropoutNd as AnyDropout
+
+    graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+    is_zero_tensor = Tensor._is_zerotensor
+    version_of = operator.attrgetter("_version")
+    for _owner, _names in (
+        (Tensor, ["_version"]),
+        (forward_ad, ["_current_level"]),
+        (parametrize, ["_cache"]),
+        (DistributedDataParallel, ["_active_ddp_module"]),
+        (torch._C, ["_cuda_getCurrentRawStream"] * torch.backends.cuda.is_built()),
+        (nn.Conv1d(1, 1, 1, device="meta"), _MODULE_MEMBERS),
+    ):
+        for _name in _names:
+            getattr(_owner, _name)
+except (ImportError, AttributeError) as error:
+    raise ImportError(
+        f"lbd-kernels relies on a part of torch that version {torch.__version__} lacks ({error}). "
+        "Upgrade lbd-kernels, or install an earlier torch."
+    ) from error
+
+COMPILER_MODULE = "torch._dynamo"
+COMPILED_CHILD = "_orig_mod"  # Where the result of torch.compile keeps the module that it wraps.
+
+
+def forward_ad_is_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def active_ddp() -> DistributedDataParallel | None:
+    """Return the wrapper whose forward pass is running."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def parametrization_cache() -> dict[Any, Any]:
+    return parametrize._cache
+
+
+def stream_getter() -> Callable[[int], int]:
+    """Return the function that gives the address of a GPU's current stream."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def bare_apply(function: type[Function]) -> Callable[..., Any]:
+    """Return ``function.apply`` without its Python wrapper, which is there for ``torch.func``."""
+    return super(Function, function).apply  # type: ignore[misc]
+
+
+def is_fsdp_module(module: nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
