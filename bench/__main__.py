@@ -18,6 +18,7 @@ COMMANDS = {
     "variational": ("bench.speed.variational", "sampling, the KL and LeNets, beside eager PyTorch"),
     "gpu": ("bench.gpu.command", "every check and timing that needs a GPU, within ten minutes"),
     "gpu-audit": ("bench.audit.command", "the GPU kernels' machine code; it needs no GPU"),
+    "launches": ("bench.launches.command", "launches and host time of GPU calls; it needs no GPU"),
     "grid": ("bench.grid.command", "one run with RateTuner against a grid search over rates"),
     "uci": ("bench.papers.uci", "regression on eight UCI sets (Boluki et al. 2020, Table 1)"),
     "toy": ("bench.papers.toy", "gradient estimates beside the exact one, on two hidden units"),

@@ -65,11 +65,16 @@ def route(first: Tensor, *others: object) -> str:
         on_gpu = _noise.is_gpu(first.device) or not (first.is_cpu or first.is_meta)
         return COMPOSED if on_gpu else REGISTERED
     if type(first) not in _PLAIN or count_dispatch_modes() or first.is_meta:
-        return REGISTERED
+        return _intercepted(first, *others)
     for other in others:
         if type(other) not in _PLAIN:
-            return REGISTERED
+            return _intercepted(first, *others)
     return DIRECT
+
+
+def _intercepted(*operands: object) -> str:
+    tensors = [t for t in operands if isinstance(t, Tensor) and type(t) in _PLAIN]
+    return COMPOSED if any(map(_is_wrapper, tensors)) else REGISTERED
 
 
 def check_input(x: Tensor) -> None:
@@ -143,7 +148,7 @@ def savable(tensor: Tensor) -> Tensor:
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
-    if is_zero_tensor(tensor):
+    if is_zero_tensor(tensor) or tensor.layout is not torch.strided:
         return False
     try:
         tensor.untyped_storage().data_ptr()
@@ -155,6 +160,10 @@ def _is_wrapper(tensor: Tensor) -> bool:
 def require_memory(tensor: object, name: str) -> None:
     """Raise if a tensor's storage has been freed or shrunk. torch's own ops may crash on one."""
     if is_dynamo_compiling() or not isinstance(tensor, Tensor) or type(tensor) not in _PLAIN:
+        return
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return
+    if tensor.is_contiguous() and has_memory(tensor, tensor.nbytes):
         return
     if tensor.is_meta or not tensor.numel() or is_zero_tensor(tensor) or _is_wrapper(tensor):
         return

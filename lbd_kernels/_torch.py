@@ -35,6 +35,7 @@ try:
     from torch.nn.modules.dropout import _DropoutNd as AnyDropout
 
     graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+    _interpreter_stack = torch._C._functorch.get_interpreter_stack
     is_zero_tensor = Tensor._is_zerotensor
     version_of = operator.attrgetter("_version")
     for _owner, _names in (
@@ -53,12 +54,18 @@ except (ImportError, AttributeError) as error:
         "Upgrade lbd-kernels, or install an earlier torch."
     ) from error
 
+EXTENSION_FILE = torch._C.__file__
 COMPILER_MODULE = "torch._dynamo"
 COMPILED_CHILD = "_orig_mod"  # Where the result of torch.compile keeps the module that it wraps.
 
 
 def forward_ad_is_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+def functorch_transforms() -> list[str]:
+    """Return those in force: "Grad", "Jvp", "Vmap" or "Functionalize"."""
+    return [interpreter.key().name for interpreter in _interpreter_stack() or ()]
 
 
 def active_ddp() -> DistributedDataParallel | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from bench.vision import import_torchvision
 from lbd_kernels._backends import choice
 from lbd_kernels._backends.cuda.backend import CudaBackend
 from lbd_kernels._dropout import plan
@@ -34,20 +35,6 @@ def pytest_collection_modifyitems(config, items):
 
     if chosen := config.getoption("backend", None):
         items[:] = [item for item in items if backend(item) in chosen]
-
-
-def import_torchvision():
-    """timm and transformers import it. Built for CUDA, it cannot load its operators beside a CPU
-    build of torch, and then fails for want of two of them. No test uses either.
-    """
-    try:
-        import torchvision
-    except ModuleNotFoundError:
-        pass
-    except RuntimeError:
-        for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-        import torchvision  # noqa: F401
 
 
 import_torchvision()

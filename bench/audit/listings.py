@@ -12,6 +12,7 @@ class Instruction(NamedTuple):
     goes_on: bool = True  # To the next instruction, at least sometimes.
     jumps_to: int | None = None
     call: bool = False  # Its cost includes the subroutine's.
+    atomic: bool = False
     loads: int = 0  # Bits of global memory.
     stores: int = 0
 
@@ -42,7 +43,8 @@ def _sass(text: str) -> list[Instruction]:
         elif name in ("EXIT", "RET"):
             code.append(Instruction(goes_on=optional))
         else:
-            code.append(Instruction(loads=bits * (name == "LDG"), stores=bits * (name == "STG")))
+            loads, stores = bits * (name == "LDG"), bits * (name == "STG")
+            code.append(Instruction(atomic=name.startswith("ATOM"), loads=loads, stores=stores))
     return code
 
 
@@ -74,6 +76,8 @@ def from_amdgcn(text: str) -> Kernel:
     for opcode, *operands in rows:
         if re.match(r"s_c?branch", opcode):
             code.append(Instruction(0, opcode != "s_branch", labels[operands[0]]))
+        elif "_atomic_" in opcode:
+            code.append(Instruction(atomic=True))
         elif access := re.match(r"(?:global|buffer|flat)_(load|store)_[us]?([a-z0-9]+)", opcode):
             bits, load = _AMD_BITS.get(access[2], 16), access[1] == "load"
             code.append(Instruction(loads=bits * load, stores=bits * (not load)))

@@ -52,11 +52,14 @@ def _open_loops(graph: nx.DiGraph) -> tuple[set[int], set[int]]:
     """Make each loop run once and leave. Return their blocks, and the heads of those that store."""
     looped: set[int] = set()
     sweeps = set()
+    # After an atomic, only the last block goes on, to add up the others' sums. That is no step.
+    arrivals = [b for b, code in graph.nodes(data="code") if any(s.atomic for s in code or ())]
+    finish = {block for arrival in arrivals for block in nx.descendants(graph, arrival)}
     for loop in list(nx.strongly_connected_components(graph)):
         inner = graph.subgraph(loop).copy()
         if not inner.edges:
             continue
-        looped |= loop
+        looped |= loop - finish
         head = min(block for block in loop if block == 0 or set(graph.pred[block]) - loop)
         if any(step.stores for block in loop for step in graph.nodes[block]["code"]):
             sweeps.add(head)

@@ -77,10 +77,11 @@ LBD_DEVICE void kl_sweep(const KlJob& job) {
   int index = 0;
 #pragma unroll
   for (int step = kKlTensors / 2; step > 0; step /= 2) {
-    if (job.tensors[index + step].first_block <= blockIdx.x) index += step;
+    if (uint32_t(job.tensors[index + step].first_block) <= blockIdx.x) index += step;
   }
   const KlTensor& tensor = job.tensors[index];
-  const Group group{tensor.extent, (thread_number() - tensor.first_block * kThreads) * kGroup};
+  const uint32_t block = blockIdx.x - uint32_t(tensor.first_block);
+  const Group group{tensor.extent, (int64_t{block} * kThreads + threadIdx.x) * kGroup};
   float total = 0.0f;
   if (group.position < tensor.extent.numel) {
     total = tensor.grad_weight ? kl_of<X, true>(job, tensor, group)

@@ -13,6 +13,7 @@ import lbd_kernels._C as native
 from lbd_kernels._backends import Kernel
 from lbd_kernels._dropout.form import ACTIVATIONS, ESTIMATORS, Form, Wanted
 from lbd_kernels._noise import Key
+from lbd_kernels._torch import EXTENSION_FILE
 from lbd_kernels._variational.form import Constants, KlForm, SampleForm
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -24,7 +25,7 @@ def _find_parallel_for() -> int:
     Calling it, rather than linking OpenMP, puts the kernels on torch's own threads whichever
     compiler built them.
     """
-    library = torch._C.__file__  # A look-up here also searches the libraries that it links.
+    library = EXTENSION_FILE  # A look-up here also searches the libraries that it links.
     if sys.platform == "win32":
         library = str(Path(torch.__file__).parent / "lib" / "torch_cpu.dll")
     try:

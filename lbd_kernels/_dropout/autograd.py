@@ -47,7 +47,7 @@ def _backward(
     form, plan, key, logit, version, estimator, saves = ctx.call
     x, bias = ctx.saved_tensors if saves else (None, None)
     wants_x, wants_logit, wants_bias, wants_residual = ctx.needs_input_grad[:4]
-    grad_residual = grad_y if wants_residual else None
+    grad_residual = _gate.densified(grad_y) if wants_residual and grad_y is not None else None
     if version is not None and version_of(logit) != version:
         raise RuntimeError(
             "keep_logit has been modified by an inplace operation since the forward pass, so "
@@ -135,7 +135,7 @@ def _differentiable_gradients(
         if wanted[2]:
             grad_bias = grad_x.to(form.wide_dtype).sum_to_size(bias.shape).reshape(bias.numel())
     if wanted[1]:
-        only_logit = False, True, False, *wanted[3:]
+        only_logit = False, True, False, wanted[3], wanted[4]
         flat_bias = None if bias is None else bias.flatten()
         with torch.no_grad():
             value = _gradients(form, key, logit, grad_y, x, flat_bias, grad_token, only_logit)[1]

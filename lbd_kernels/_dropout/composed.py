@@ -21,6 +21,7 @@ from lbd_kernels._dropout.form import PICK_FLOOR, PICK_LEVELS, PICK_WINDOW, Form
 from lbd_kernels._dropout.plan import Gradients
 from lbd_kernels._layout import from_memory_order, to_memory_order
 from lbd_kernels._noise import Key
+from lbd_kernels._torch import functorch_transforms
 from lbd_kernels.reference import bernoulli
 from lbd_kernels.reference.philox import LEVELS
 
@@ -141,7 +142,7 @@ def pick_flips(form: Form, x: Tensor, bias: Tensor | None, draws: Tensor) -> tup
     return entries, weights * factors.masked_fill(idle, 1)
 
 
-def refuse_second_derivative(*_: object) -> NoReturn:
+def refuse_second_derivative(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
         "The gradient of a dropout's logits cannot itself be differentiated. "
         "Detach it, or leave the rates out of the second-order term."
@@ -175,6 +176,16 @@ class _Zero(Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
         return tangents[0] * _One.apply(*ctx.saved_tensors)
+
+
+def _zero(logits: Tensor) -> Tensor:
+    """As :class:`_Zero`, which ``functionalize`` cannot run and the compiler does not need."""
+    if not is_dynamo_compiling():
+        transforms = functorch_transforms()
+        derivatives = transforms.count("Grad") + transforms.count("Jvp")
+        if "Functionalize" not in transforms or derivatives > 1:
+            return _Zero.apply(logits)
+    return logits - logits.detach()
 
 
 class _WithToken(Function):
@@ -230,8 +241,7 @@ class ComposedCall(Call):
         if isinstance(self.keep_logit, Tensor):
             # A term of zero, whose derivative by the logits is the estimator's.
             logits = _logits(self.keep_logit, self.form).clamp(-1e30, 1e30)
-            zero = logits - logits.detach() if is_dynamo_compiling() else _Zero.apply(logits)
-            m = m + bernoulli.g_factor(self.estimator, m, self.k) * zero
+            m = m + bernoulli.g_factor(self.estimator, m, self.k) * _zero(logits)
         return apply(self.form, m, self.x, self.bias, self.residual)
 
     def with_token(self) -> tuple[Tensor, Tensor]:

@@ -45,7 +45,7 @@ def _new(like: Tensor, form: Form, dtype: torch.dtype) -> Tensor:
 
 
 def as_bytes(key: Tensor, keep_logit: Tensor) -> Tensor:
-    parts = key.reshape(1), keep_logit.detach().contiguous()
+    parts = key.reshape(1), keep_logit.detach().clone(memory_format=torch.contiguous_format)
     return torch.cat([part.view(torch.uint8) for part in parts])
 
 

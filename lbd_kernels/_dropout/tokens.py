@@ -39,8 +39,10 @@ def is_token(token: object) -> bool:
     """Whether this can be a token. One that needs no gradient passes: it does no harm."""
     if not isinstance(token, Tensor) or token.dim() != 1:
         return False
-    node = token.grad_fn
-    return node is None or getattr(node, "token_output", None) == token.output_nr
+    node, output = token.grad_fn, token.output_nr
+    while node is not None and node.name() == "AliasBackward0":  # From a tensor subclass.
+        node, output = node.next_functions[0]
+    return node is None or getattr(node, "token_output", None) == output
 
 
 def write_flips(flips: Tensor, weight: Tensor) -> Tensor:

@@ -71,7 +71,7 @@ def _launch(
     geometries = [(slot.shape, slot.strides) for slot, _ in slots]
     kl = log_sigma2s[0].new_empty(())
     pools = [_new_pool(kl, geometries) for _ in range(2 * gradients)]
-    outputs = [_parts(pool, geometries) for pool in pools] or [None, None]
+    outputs: Any = [_parts(pool, geometries) for pool in pools] or [None, None]
     form = KlForm(tuple([weight.numel() for weight in weights]), device, dtype)
     kernel = choice.bind(choice.chosen, "variational_kl", form, gradients)
     kernel(weights, log_sigma2s, constants, kl, *outputs)
@@ -112,7 +112,9 @@ class _Kl(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, geometries = ctx.saved_tensors, ctx.geometries
         pools, tensors, count = saved[:2], saved[2:], len(geometries)
+        _gate.require_memory(grad, "the KL's gradient")
         if torch.is_grad_enabled():  # create_graph
+            grad = _gate.savable(grad)
             for tensor in tensors:
                 _gate.require_memory(tensor, "a variational layer's parameter")
             pairs = zip(tensors[:count], tensors[count:], strict=True)

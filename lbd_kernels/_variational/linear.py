@@ -30,10 +30,12 @@ class _Linear(Function):
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        saved = x, weight, log_sigma2, x2, sigma2, variance = ctx.saved_tensors
-        for tensor in saved[:5]:
-            if not _gate.has_memory(tensor, tensor.nbytes):
-                _gate.require_memory(tensor, "a tensor that a variational layer saved")
+        saved, dtype = ctx.saved_tensors, grad_y.dtype
+        for tensor in saved:
+            _gate.require_memory(tensor, "a tensor that a variational layer saved")
+        x, weight, log_sigma2, x2, sigma2, variance = (
+            tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in saved
+        )
         grad_y = _gate.densified(grad_y)
         if torch.is_grad_enabled():  # create_graph: the saved intermediates have no history.
             x2, sigma2 = x * x, log_sigma2.exp()
@@ -59,6 +61,8 @@ def variational_linear(
     x: Tensor, weight: Tensor, log_sigma2: Tensor, bias: Tensor | None
 ) -> Tensor | None:
     """Return the layer's sample, or None unless these are plain dense tensors of one precision."""
+    for tensor in (x, weight, log_sigma2):
+        _gate.require_memory(tensor, "a variational layer's input or parameter")
     fits = (
         _gate.route(x, weight, log_sigma2, bias) == _gate.DIRECT
         and x.device == weight.device == log_sigma2.device

@@ -55,15 +55,15 @@ class Plan:
                 return self.launch(key, x, variance, backward)
             except _gate.Wrapped:
                 way = COMPOSED
-        x, key = _gate.densified(x), _noise.key_tensor(key, self.form.device)
+        key = _noise.key_tensor(key, self.form.device)
         for tensor, slot in ((x, self.mean), (variance, self.variance)):
             _gate.require_memory(tensor, slot.name)
         if way == REGISTERED and not torch.is_grad_enabled():
+            x, variance = x.to(self.form.dtype), variance.to(self.form.variance_dtype)
             return _sample_op(x, variance, key, self.layout.strides, backward)[0]
         eps = from_memory_order(reference.normals(key, self.form.numel), x.shape, self.layout)
-        return (reference.sample_backward if backward else reference.sample_forward)(
-            x, variance, eps
-        )
+        formula = reference.sample_backward if backward else reference.sample_forward
+        return formula(x, variance, eps)
 
 
 _cached_plan = functools.lru_cache(maxsize=4096)(Plan)
@@ -101,6 +101,7 @@ class _Sample(Function):
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        grad_y = _gate.densified(grad_y)
         if not ctx.needs_input_grad[1]:
             return grad_y, None, None, None
         return grad_y, ctx.plan.sweep(ctx.key, grad_y, *ctx.saved_tensors, True), None, None

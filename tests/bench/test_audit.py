@@ -74,6 +74,8 @@ def test_a_loop_counts_for_each_step_and_a_choice_for_its_longer_side():
     assert typical_thread(code, 4, 16, 16) == (10 + 4 * 24 + 1, 128)
     endless = [*code[:7], Instruction(goes_on=False, jumps_to=1)]  # It leaves by a guarded EXIT.
     assert typical_thread(endless, 4, 16, 16) == (10 + 4 * 24, 128)
+    last_block = [Instruction(atomic=True), Instruction(50), Instruction(jumps_to=9), code[-1]]
+    assert typical_thread([*code[:8], *last_block], 4, 16, 16) == (10 + 4 * 24 + 53, 128)
     with pytest.raises(ValueError, match="No route reads 32 bytes"):
         typical_thread(code, 4, 32, 16)
 

@@ -8,7 +8,10 @@ import sys
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.integrations import two_ranks
+
+pytestmark = pytest.mark.slow
 
 
 def torchrun(*arguments):
@@ -19,6 +22,7 @@ def torchrun(*arguments):
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     return subprocess.run(
         [*launcher, *address, *arguments],
+        cwd=ROOT,
         env=os.environ | loopback,
         capture_output=True,
         text=True,
@@ -29,7 +33,7 @@ def torchrun(*arguments):
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    run = torchrun(two_ranks.__file__, folder)
+    run = torchrun("--module", two_ranks.__name__, folder)
     return [json.loads(path.read_text()) for path in folder.glob("*.json")], run.stderr
 
 

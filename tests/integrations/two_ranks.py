@@ -12,13 +12,19 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import lbd
+from bench.vision import import_torchvision
 from lbd._common.sharding import whole
 from lbd.integrations import clip_grad_norm_, drop_rates, keep_float32
 
@@ -82,6 +88,22 @@ def ranks_with_one_seed_draw_different_noise():
         with torch.no_grad():
             noise = layer(torch.ones(4000, 1)).flatten()
         assert torch.corrcoef(torch.stack(gathered(noise)))[0, 1].abs() < 0.07
+
+
+@check()
+def ddp_sends_nothing_for_a_rate_in_the_forward_pass():
+    assert not DistributedDataParallel(build()).will_sync_module_buffers()
+
+
+@check()
+def a_distributed_checkpoint_holds_each_prior_and_width():
+    source, target = (fully_shard(build(), mesh=init_device_mesh("cpu", (2,))) for _ in range(2))
+    source(batches(1)[0])
+    source[3].prior_logit.fill_(0.5)
+    dcp.save(get_model_state_dict(source), checkpoint_id=f"{sys.argv[1]}/dcp")
+    dcp.load(state := get_model_state_dict(target), checkpoint_id=f"{sys.argv[1]}/dcp")
+    set_model_state_dict(target, state)
+    assert (target[3].prior_logit.item(), target[3].feature_count.item()) == (0.5, 5)
 
 
 @check(
@@ -276,9 +298,8 @@ def the_tuner_refuses_fsdp():
 
 @check()
 def the_trainers_tune():
-    import test_tuner_in_trainers as own
-
-    import tests.conftest  # noqa: F401
+    import_torchvision()
+    from tests.tuning import test_tuner_in_trainers as own
 
     trainer = own.hugging_face(sys.argv[1], ddp_backend="gloo", save_strategy="no")
     trainer.train()
@@ -293,9 +314,8 @@ def the_trainers_tune():
 
 @check()
 def the_hugging_face_trainer():
-    import test_trainers
-
-    import tests.conftest  # noqa: F401
+    import_torchvision()
+    from tests.integrations import test_trainers
 
     def gradients(cls, **options):
         torch.manual_seed(0)
@@ -315,7 +335,7 @@ def the_hugging_face_trainer():
 
 @check()
 def lightning():
-    import test_trainers
+    from tests.integrations import test_trainers
 
     model, data = test_trainers.Module(), torch.utils.data.DataLoader(torch.randn(24, 5), 4)
     options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "log_every_n_steps": 1}

@@ -59,7 +59,7 @@ X, F = (3, 4, 5), lbd.functional
 
 def paired(x, logit):
     y, other, token = F.dropout_pair(x, logit)
-    return y + F.pair_loss(y.sum((1, 2)).sin(), other.sum((1, 2)).sin(), [token])
+    return y + F.pair_loss(y.mean((1, 2)).sin(), other.mean((1, 2)).sin(), [token])
 
 
 def flipped(x, logit):
@@ -67,7 +67,7 @@ def flipped(x, logit):
 
     def closure():
         outputs.append(F.dropout(x, logit))
-        return outputs[-1].sum((1, 2)).sin()
+        return outputs[-1].mean((1, 2)).sin()
 
     return lbd.arm_loss(torch.nn.Identity(), closure, estimator="flip") + outputs[0]
 
@@ -122,8 +122,10 @@ def test_random_odd_operands_gradients_and_hooks(op):
         gradient = rng.choice([*makers, "sparse", "batched"])
         hook, mode = rng.choice([None, None, None, *HOOKS]), rng.random() < 0.15
         create_graph, case = rng.random() < 0.2, f"{kinds}, {gradient}, {hook}, {mode}"
-        if op in ("ARM", "flip") and set(kinds) == {"inference"}:
-            continue
+        if set(kinds) == {"inference"}:
+            continue  # There is nothing to differentiate.
+        if op == "variational linear" and "inference" in (*kinds, gradient):
+            continue  # torch refuses it, as it does for nn.Linear.
         torch.manual_seed(rng.randrange(2**32))
         odd = [makers[kind](values(shape)) for kind, shape in zip(kinds, OPS[op][1], strict=True)]
         y = forward(op, odd, HOOKS.get(hook), mode)
@@ -134,8 +136,6 @@ def test_random_odd_operands_gradients_and_hooks(op):
         torch.testing.assert_close(plain(y), expected, msg=lambda m, case=case: f"{case}: {m}")
 
         wanted = [i for i, t in enumerate(odd) if t.requires_grad]
-        if not wanted:
-            continue
         upstream = makers.get(gradient, torch.clone)(values(y.shape))
         want = torch.autograd.grad(expected, [twins[i] for i in wanted], plain(upstream))
         if gradient == "batched":
@@ -147,7 +147,6 @@ def test_random_odd_operands_gradients_and_hooks(op):
         for a, b in zip(got, want, strict=True):
             a = plain(a[1] if gradient == "batched" else a.to_dense())
             error = (0.05 if hook == "rounded" else 2e-5) * b.abs().max().item() + 1e-5
-            error *= 20 if op == "flip" else 1  # Its weights multiply the loss's rounding.
             assert (a - b).abs().max() <= error, case
 
 

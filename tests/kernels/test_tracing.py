@@ -75,15 +75,18 @@ def test_the_registered_ops_are_well_formed():
     draws = torch.tensor([[3, 5, 1], [-1, 0, 1], [19, 2**23, 7]])
     learned = x.clone().requires_grad_(), logit.clone().requires_grad_()
     for op, arguments in (
-        (registered.dropout, (*learned, None, None, key, None, ORDINARY, "arm", [2, 3], *plain)),
+        (registered.dropout, (*learned, None, None, key, None, ORDINARY, "arm", [3], *plain)),
         (registered.dropout, (narrow, logit, bias, x, key, flips, FLIPPED, "flip", [], *fused)),
         (
             registered.dropout_backward,
             (x.contiguous(), narrow, bias, noise, token, [True] * 3, "flip", *fused),
         ),
         (registered.pick_flips, (narrow, bias, draws, *fused)),
-        (sampling._sample_op, (x, x.abs(), key, list(x.stride()), False)),
-        (kl._kl_op, ([x], [x.clone()], [0.6, 1.9, 1.5], True)),
+        *(
+            (sampling._sample_op, (x.half(), x.abs(), key, x.stride(), way))
+            for way in (False, True)
+        ),
+        *((kl._kl_op, ([narrow], [x], [0.6, 1.9, 1.5], gradients)) for gradients in (False, True)),
     ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 

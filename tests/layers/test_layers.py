@@ -79,9 +79,9 @@ def test_channels_last_is_not_copied(layer):
 
 def test_no_mask_is_saved():
     x = torch.randn(100, 100, requires_grad=True)
-    assert saved_bytes(lambda: lbd.LearnableDropout(0.5, learn=False)(x)) == 8
-    assert saved_bytes(lambda: lbd.LearnableDropout(0.5).requires_grad_(False)(x)) == 8 + 4
-    assert saved_bytes(lambda: lbd.LearnableDropout(0.5)(x)) == 8 + 4 + x.nbytes
+    assert saved_bytes(lambda: lbd.LearnableDropout(0.5, learn=False)(x)) == 0
+    assert saved_bytes(lambda: lbd.LearnableDropout(0.5).requires_grad_(False)(x)) == 0
+    assert saved_bytes(lambda: lbd.LearnableDropout(0.5)(x)) == x.nbytes
 
 
 def test_a_frozen_layer_has_no_state_and_takes_the_end_rates():

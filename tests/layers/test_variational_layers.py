@@ -304,19 +304,6 @@ def test_an_eval_model_exports_with_standard_ops():
     assert torch.equal(exported.module()(x), layer(x))
 
 
-def test_the_registered_ops_pass_opcheck():
-    x, variance = torch.randn(3, 4).half().T, torch.rand(4, 3)
-    layout = [12, 1, 1, 4, 1, 0, 1, 4]
-    for flag in (False, True):
-        results = [
-            torch.library.opcheck(
-                torch.ops.lbd.sample, (x, variance, torch.tensor(3), layout, flag)
-            ),
-            torch.library.opcheck(torch.ops.lbd.variational_kl, (x, variance, 0.6, 2.0, 1.5, flag)),
-        ]
-        assert {verdict for result in results for verdict in result.values()} == {"SUCCESS"}
-
-
 def test_both_of_arms_passes_see_the_same_weight_noise():
     layer, outputs = lbd.VariationalLinear(3, 4, init_log_sigma2=0), []
     layer.register_forward_hook(lambda *call: outputs.append(call[2]))

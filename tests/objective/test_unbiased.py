@@ -9,7 +9,7 @@ from torch import nn
 
 import lbd
 from lbd._cli.demo import load_digits
-from lbd_kernels import reference
+from lbd_kernels.reference import bernoulli
 
 COPIES, STEPS = 20_000, 24  # Each of 3 examples appears COPIES times in a batch.
 
@@ -102,12 +102,7 @@ def test_the_steps_between_second_passes_do_not(estimator):
 
 
 def test_arm_without_the_scale_term_does_not(monkeypatch):
-    complete = reference.dropout_backward
-
-    def without_scale_term(grad_y, x, keep_logit, u, **options):
-        return complete(grad_y, x * 0, keep_logit, u, **options)  # x enters that term alone.
-
-    monkeypatch.setattr(reference, "dropout_backward", without_scale_term)
+    monkeypatch.setattr(bernoulli, "g_factor", lambda estimator, m, k: 0 * m)
     with lbd.use_backend("reference"):
         deviations, share = errors(arm)
     assert deviations > 40

@@ -242,3 +242,11 @@ def test_scikit_learn_loads_on_first_use_and_its_absence_is_explained():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install 'scikit-learn>=1.6'" in result.stderr.splitlines()[-1]
+
+
+def test_a_gpus_backend_has_no_say_in_the_classifier(monkeypatch):
+    pytest.importorskip("lbd_kernels._backends.triton.backend", exc_type=ImportError)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    with lbd.use_backend("triton"):
+        assert VDARDClassifier(random_state=0).fit(x, x[:, 0] > 0).score(x, x[:, 0] > 0) > 0.9

@@ -82,6 +82,9 @@ def _slabs(layout: Layout, aligned: bool) -> tuple[int, str, tuple[int, ...]]:
     entries, area = layout.examples * channels, layout.example_stride // channels
     lanes = GROUP if aligned and (channels if last else area) % GROUP == 0 else 1
     steps = tiling.steps_for(area, layout.numel // (lanes * THREADS))
+    if lanes == 1:  # A thread's draw costs as much as a group of elements does.
+        groups = tiling.steps_for(cdiv(area, GROUP), layout.numel // TILE)
+        steps = max(steps, GROUP * min(groups, 4))
     if last:
         team, slabs = 1, cdiv(area, steps)
         threads = entries // lanes * slabs
@@ -137,7 +140,7 @@ class CudaBackend:
                 name = f"channel_forward_{kind}_{suffix}"
                 return [self.launcher(name, form.device, threads, _CHANNEL_FORWARD, *slabs)]
             threads, fold = _fold(form)
-            job = _ELEMENT_FORWARD, *fold, *_extent(layout.numel, aligned)
+            job: Any = _ELEMENT_FORWARD, *fold, *_extent(layout.numel, aligned)
             grids = [("forward", threads), *[("flips", layout.examples)] * (masks == FLIPPED)]
             return [self.launcher(f"element_{n}_{suffix}", form.device, t, *job) for n, t in grids]
 
@@ -158,6 +161,7 @@ class CudaBackend:
 
         @functools.cache
         def bound(aligned: bool) -> tuple[Callable[..., None], int, Sums, Sums]:
+            job: Any
             if layout.channels:
                 threads, kind, slabs = _slabs(layout, aligned)
                 name, job = f"channel_backward_{kind}_{suffix}", (_CHANNEL_BACKWARD, *slabs)
@@ -224,12 +228,12 @@ class CudaBackend:
             out = kl.view(1)
             shares, lists = sums.shares(out), (weights, log_sigma2s, *rest)
             for members, launch in launches:
-                first, fields = firsts[members.start], []
+                first, fields = firsts[members.start], list[int]()
                 for i in members:
                     a, b, c, d = _addresses(*[tensors and tensors[i] for tensors in lists])
                     extent = _extent(form.sizes[i], not (a | b | c | d) % 16)
                     fields += firsts[i] - first, *extent, a, b, c, d
-                fields += (2**62, 0, 0, 0, 0, 0, 0) * (KL_TENSORS - len(members))
+                fields += (2**31, 0, 0, 0, 0, 0, 0) * (KL_TENSORS - len(members))
                 launch(shares.data_ptr() + 4 * first, *constants, *fields)
             Sums.add_up(shares, out)
 

@@ -125,17 +125,17 @@ def _kl(
 
 @triton.jit(do_not_specialize=["offset"])
 def kl_kernel(
-    weights: tuple[tl.tensor, ...],
-    log_sigma2s: tuple[tl.tensor, ...],
-    grad_weights: tuple[tl.tensor, ...],
-    grad_log_sigma2s: tuple[tl.tensor, ...],
+    weights: tl.tuple,
+    log_sigma2s: tl.tuple,
+    grad_weights: tl.tuple,
+    grad_log_sigma2s: tl.tuple,
     partial: tl.tensor,
     k1: tl.tensor,
     k2: tl.tensor,
     k3: tl.tensor,
     offset: tl.tensor,
-    sizes: tuple[tl.tensor, ...],
-    firsts: tuple[tl.tensor, ...],
+    sizes: tl.tuple,
+    firsts: tl.tuple,
     BLOCK: tl.constexpr,
     STEPS: tl.constexpr,
     INDEX: tl.constexpr,

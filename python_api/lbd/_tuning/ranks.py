@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lbd_kernels import torch_private
+
 _FLAGS = ("require_backward_grad_sync", "require_forward_param_sync")
 
 
@@ -31,7 +33,7 @@ def unsynchronised(modules: Sequence[nn.Module], layers: Sequence[nn.Module]) ->
                 setattr(wrapper, flag, False)
 
     def hold_active(*_: Any) -> None:  # The tuner may have been given what the wrapper wraps.
-        hold(DistributedDataParallel._active_ddp_module)
+        hold(torch_private.active_ddp())
 
     with ExitStack() as stack:
         try:

@@ -1,0 +1,1 @@
+"""What a GPU call costs the host, measured without a GPU."""

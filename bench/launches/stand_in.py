@@ -1,0 +1,92 @@
+"""A GPU that does nothing: lbd takes its GPU route on CPU tensors, down to Triton's real launcher.
+
+The kernels are compiled for an H100 and never run, so their outputs hold no meaningful values.
+"""
+
+import ctypes
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from bench.report import BenchError
+from lbd_kernels import _noise
+from lbd_kernels._backends import choice
+
+_LIBRARY = "libcuda.so.1"
+_NO_WORK = ("empty", "new_empty", "_unsafe_view", "resize_", "lift_fresh", "_local_scalar_dense")
+
+
+def build(folder: Path) -> dict[str, str]:
+    """Build the driver, and return the environment in which a new process uses it."""
+    source = Path(__file__).with_name("null_driver.c")
+    flags = "-O2", "-shared", "-fPIC", f"-Wl,-soname,{_LIBRARY}"
+    try:
+        subprocess.run(["cc", *flags, source, "-o", folder / _LIBRARY], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BenchError(f"This needs Linux and a C compiler, as Triton does ({error}).") from error
+    return {
+        "LD_LIBRARY_PATH": str(folder),
+        "TRITON_LIBCUDA_PATH": str(folder),
+        "TRITON_INTERPRET": "0",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+
+
+class _Generator:
+    """What lbd asks of a GPU's generator. It never advances, so any two passes draw alike."""
+
+    def graphsafe_get_state(self) -> "_Generator":
+        return _Generator()
+
+    def initial_seed(self) -> int:
+        return 2**50
+
+    def get_offset(self) -> int:
+        return 0
+
+    def set_offset(self, offset: int) -> None:
+        pass
+
+
+def install() -> None:
+    """Take over this process, which must have been started in the environment of :func:`build`."""
+    import triton
+    from triton.backends.nvidia.driver import CudaDriver
+
+    driver = CudaDriver()
+    driver.get_current_device = lambda: 0
+    driver.get_current_stream = lambda device: 0
+    driver.get_device_capability = lambda device: (9, 0)
+    triton.runtime.driver.set_active(driver)
+    torch.cuda.default_generators = (_Generator(),)  # type: ignore[assignment]
+    torch.cuda.is_current_stream_capturing = lambda: False
+    _noise.is_gpu = lambda device: True
+    choice._failure = lambda name, trial: None  # type: ignore[assignment]
+    choice.choose_backend("triton")
+
+
+def _torch_launches(event: Any) -> int:
+    """One for each of torch's operators that would run a kernel of its own on a GPU."""
+    if event.name.startswith("aten::"):
+        name = event.name.removeprefix("aten::")
+        packet, key = getattr(torch.ops.aten, name), torch.DispatchKey.CompositeImplicitAutograd
+        op = getattr(packet, packet.overloads()[0])
+        if not op.has_kernel_for_dispatch_key(key):  # If it has, it only calls other operators.
+            return not (op.is_view or name.startswith(_NO_WORK))
+    return sum(map(_torch_launches, event.cpu_children))
+
+
+def count_launches(call: Callable[[], object]) -> int:
+    """Count Triton's launches at the driver, and torch's in the profiler."""
+    counter = ctypes.c_int64.in_dll(ctypes.CDLL(_LIBRARY), "launches")
+    for _ in range(2):
+        call()
+    before = counter.value
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        call()
+    roots = [event for event in profiler.events() if event.cpu_parent is None]
+    return counter.value - before + sum(map(_torch_launches, roots))
