@@ -5,15 +5,19 @@ TORCH ?= torch==2.13.0
 JOBS ?= 2
 
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*/*)
 
-.PHONY: demo test lint api bench gpu gpu-audit audit-triton-3.6 clean
+.PHONY: demo test test-all lint api bench gpu gpu-audit audit-triton-3.6 clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m lbd demo
 
 test: $(VENV)/.extra-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: $(VENV)/.extra-dev
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .

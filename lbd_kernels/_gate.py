@@ -9,7 +9,7 @@ Every op has three routes, which give the same result for the same key.
   tensors that only wrap others. Compiled for a GPU, ops take it too, so that they can be fused.
 """
 
-from typing import NamedTuple
+import math
 
 import torch
 from torch import Tensor
@@ -18,8 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from lbd_kernels import _noise
 from lbd_kernels._torch import (
     count_dispatch_modes,
-    forward_ad_is_active,
-    functorch_is_active,
+    is_transforming,
     is_zero_tensor,
 )
 
@@ -31,35 +30,27 @@ class Wrapped(Exception):
     """A tensor has no memory of its own, as in a batched gradient. Take the composed route."""
 
 
-class Slot(NamedTuple):
-    """What a kernel expects of one operand."""
+class Slot:
+    """What a kernel expects of one operand. The strides are dense, in any order."""
 
-    name: str  # For error messages.
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # Dense, in any order.
-    dtype: torch.dtype
-    device: torch.device
-    nbytes: int
+    __slots__ = "device", "dtype", "name", "nbytes", "on_cpu", "shape", "strides"
 
-
-def slot(
-    name: str,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Slot:
-    return Slot(name, shape, strides, dtype, device, torch.Size(shape).numel() * dtype.itemsize)
-
-
-def is_transforming() -> bool:
-    """Whether ``torch.func`` or a forward-mode derivative is in force."""
-    return functorch_is_active() or forward_ad_is_active()
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.name = name  # For error messages.
+        self.shape, self.strides, self.dtype, self.device = shape, strides, dtype, device
+        self.nbytes, self.on_cpu = math.prod(shape) * dtype.itemsize, device.type == "cpu"
 
 
 def route(first: Tensor, *others: object) -> str:
     """Return the route for an op's operands. :func:`admit` may still find a wrapper among them."""
-    if functorch_is_active() or forward_ad_is_active():
+    if is_transforming():
         return COMPOSED
     if is_dynamo_compiling():
         on_gpu = _noise.is_gpu(first.device) or not (first.is_cpu or first.is_meta)
@@ -104,24 +95,25 @@ def has_memory(tensor: Tensor, nbytes: int) -> bool:
 
 
 def fits(tensor: Tensor, expected: Slot) -> bool:
-    _, shape, strides, dtype, device, nbytes = expected
+    """Whether a kernel may take the tensor's pointer."""
     return (
-        has_memory(tensor, nbytes)
-        and tensor.shape == shape
-        and tensor.stride() == strides
-        and tensor.dtype is dtype
-        and tensor.device == device
+        has_memory(tensor, expected.nbytes)
+        and tensor.shape == expected.shape
+        and tensor.stride() == expected.strides
+        and tensor.dtype is expected.dtype
+        and (tensor.is_cpu if expected.on_cpu else tensor.device == expected.device)
     )
 
 
 def admit(tensor: Tensor, expected: Slot) -> Tensor:
-    """Return the tensor or a copy of it, whose pointer a kernel may take."""
+    """Return the tensor or a copy of it, which fits."""
     return tensor if fits(tensor, expected) else make_plain(tensor, expected)
 
 
 def make_plain(tensor: Tensor, expected: Slot) -> Tensor:
     """The slow half of :func:`admit`. Autograd sees any copy that it makes."""
-    name, shape, strides, dtype, device, nbytes = expected
+    name, shape, strides = expected.name, expected.shape, expected.strides
+    dtype, device, nbytes = expected.dtype, expected.device, expected.nbytes
     if tensor.shape != shape:
         raise RuntimeError(
             f"lbd expected {name} to have shape {tuple(shape)}, but it has {tuple(tensor.shape)}. "

@@ -8,6 +8,7 @@ One seed gives every process and every GPU the same numbers, and ARM needs indep
 the rank and the device's index shift the key.
 """
 
+import array
 import functools
 import threading
 from collections.abc import Callable
@@ -16,12 +17,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lbd_kernels._torch import count_dispatch_modes
+from lbd_kernels._torch import count_dispatch_modes, has_process_group
 
 Key = int | Tensor  # A tensor is one int64, on the device of the data.
 
 _KEYS = 2**63 - 1
-_DISTRIBUTED = dist.is_available()
 _SEED_FACTOR, _PLACE_FACTOR = 0x9E3779B97F4A7C15, 0xD1B54A32D192ED03  # Any large odd numbers.
 _offset_lock = threading.Lock()
 
@@ -36,7 +36,7 @@ def is_capturing() -> bool:
 
 
 def rank() -> int:
-    return dist.get_rank() if _DISTRIBUTED and dist.is_initialized() else 0
+    return dist.get_rank() if has_process_group() else 0
 
 
 def place(device: torch.device) -> int:
@@ -50,9 +50,12 @@ def draw_tensor_key(device: torch.device) -> Tensor:
 
 
 class _Scratch(threading.local):
+    """A tensor to draw into, on memory that Python can read without calling torch."""
+
     def __init__(self) -> None:
+        memory = array.array("q", [0])
         with torch.inference_mode(False):
-            self.key = torch.empty((), dtype=torch.int64, device="cpu")
+            self.parts = torch.frombuffer(memory, dtype=torch.int64).random_, memory
 
 
 _scratch = _Scratch()
@@ -60,15 +63,19 @@ _scratch = _Scratch()
 
 def _draw_cpu_key() -> Key:
     """Make the same draw as :func:`draw_tensor_key`, without allocating."""
-    if _DISTRIBUTED and dist.group.WORLD is not None:
-        return _scratch.key.random_(-rank(), _KEYS - rank()).item()  # type: ignore[return-value]
-    return _scratch.key.random_(_KEYS).item()  # type: ignore[return-value]
+    fill, memory = _scratch.parts
+    if has_process_group():
+        fill(-rank(), _KEYS - rank())
+    else:
+        fill(_KEYS)
+    return memory[0]
 
 
 def _gpu_key_source(device: torch.device) -> Callable[[], Key]:
     """Take the generator's seed and advance its offset, as torch's own kernels do."""
     shared_state = torch.cuda.default_generators[device.index or 0].graphsafe_get_state
-    capturing, own = torch.cuda.is_current_stream_capturing, 1 + (device.index or 0) * 2**32
+    capturing = torch.cuda.is_current_stream_capturing
+    own = (1 + (device.index or 0) * 2**32) * _PLACE_FACTOR & _KEYS
 
     def draw() -> Key:
         if capturing():
@@ -79,8 +86,8 @@ def _gpu_key_source(device: torch.device) -> Callable[[], Key]:
         with _offset_lock:
             offset = generator.get_offset()
             generator.set_offset(offset + 4)
-        shift = own + rank() if _DISTRIBUTED and dist.group.WORLD is not None else own
-        return (generator.initial_seed() * _SEED_FACTOR + shift * _PLACE_FACTOR + offset) & _KEYS
+        shift = own + rank() * _PLACE_FACTOR if has_process_group() else own
+        return (generator.initial_seed() * _SEED_FACTOR + shift + offset) & _KEYS
 
     return draw
 

@@ -26,7 +26,7 @@ _MODULE_MEMBERS = (
 
 try:
     from torch import _disable_dynamo as disable_dynamo
-    from torch._C import _are_functorch_transforms_active as functorch_is_active
+    from torch._C import _are_functorch_transforms_active as _functorch_is_active
     from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
     from torch.nn.common_types import _size_1_t as Size1d
     from torch.nn.common_types import _size_2_t as Size2d
@@ -36,12 +36,15 @@ try:
 
     graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
     _interpreter_stack = torch._C._functorch.get_interpreter_stack
+    _c10d = torch.distributed.distributed_c10d if torch.distributed.is_available() else None
     is_zero_tensor = Tensor._is_zerotensor
     version_of = operator.attrgetter("_version")
     for _owner, _names in (
         (Tensor, ["_version"]),
         (forward_ad, ["_current_level"]),
         (parametrize, ["_cache"]),
+        (_c10d, ["_world"] * (_c10d is not None)),
+        (Function, ["_backward_cls"]),
         (DistributedDataParallel, ["_active_ddp_module"]),
         (torch._C, ["_cuda_getCurrentRawStream"] * torch.backends.cuda.is_built()),
         (nn.Conv1d(1, 1, 1, device="meta"), _MODULE_MEMBERS),
@@ -59,13 +62,19 @@ COMPILER_MODULE = "torch._dynamo"
 COMPILED_CHILD = "_orig_mod"  # Where the result of torch.compile keeps the module that it wraps.
 
 
-def forward_ad_is_active() -> bool:
-    return forward_ad._current_level >= 0
+def is_transforming() -> bool:
+    """Whether ``torch.func`` or a forward-mode derivative is in force."""
+    return _functorch_is_active() or forward_ad._current_level >= 0
 
 
 def functorch_transforms() -> list[str]:
     """Return those in force: "Grad", "Jvp", "Vmap" or "Functionalize"."""
     return [interpreter.key().name for interpreter in _interpreter_stack() or ()]
+
+
+def has_process_group() -> bool:
+    """As ``torch.distributed.is_initialized()``, in a quarter of the time."""
+    return _c10d is not None and _c10d._world.default_pg is not None
 
 
 def active_ddp() -> DistributedDataParallel | None:
@@ -83,7 +92,11 @@ def stream_getter() -> Callable[[int], int]:
 
 
 def bare_apply(function: type[Function]) -> Callable[..., Any]:
-    """Return ``function.apply`` without its Python wrapper, which is there for ``torch.func``."""
+    """Return ``function.apply`` without the Python wrappers of forward and backward.
+
+    They are there for ``torch.func``, and for functions that define other methods.
+    """
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(Function, function).apply  # type: ignore[misc]
 
 

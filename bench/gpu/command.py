@@ -1,4 +1,4 @@
-"""``python -m bench gpu``: the checks side by side, and then the timings alone."""
+"""``python -m bench gpu``: checks run side by side, and timings alone."""
 
 import importlib.metadata
 import importlib.util
@@ -21,8 +21,9 @@ from bench.gpu.stages import Outcome, Stage
 from bench.speed import timing
 from lbd_kernels._backends.cuda import build as cuda_build
 
-# Seconds from the start by which the checks, and each group of timings, are stopped.
-DEADLINES = (330, 470, 570)
+# Seconds from the start by which each phase is stopped. What matters most goes first.
+DEADLINES = {"parity": 150, "BERT step timings": 300, "checks": 420, "kernel timings": 490}
+DEADLINES |= {"step timings": 545, "sanitizer": 580}
 _CORES = os.cpu_count() or 1
 _PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 _PARITY = [
@@ -58,8 +59,14 @@ def checks(on_gpu: bool) -> list[Stage]:
         *[f"-n{workers}"] * (workers > 1),
     )
     found = [
-        Stage("parity, Triton", triton, True, quiet),
-        Stage("parity, CUDA", (*parity, "cuda" if on_gpu else "cuda-emulated"), True, quiet),
+        Stage("parity, Triton", triton, True, quiet, phase="parity"),
+        Stage(
+            "parity, CUDA",
+            (*parity, "cuda" if on_gpu else "cuda-emulated"),
+            True,
+            quiet,
+            phase="parity",
+        ),
     ]
     own, wanted = (
         (*_PYTEST, "tests/backends/test_gpu.py", "-k"),
@@ -81,7 +88,7 @@ def checks(on_gpu: bool) -> list[Stage]:
             *own,
             f"every_kernel and {wanted}",
         )
-        found.append(Stage(f"compute-sanitizer, {kind}", command, True, env, skip))
+        found.append(Stage(f"compute-sanitizer, {kind}", command, True, env, skip, "sanitizer"))
     return found
 
 
@@ -126,25 +133,25 @@ def run(arguments: Namespace) -> None:
     if on_gpu and device.index:
         raise report.BenchError("The checks use the first GPU. Pick with CUDA_VISIBLE_DEVICES.")
     backends = ["triton", *["cuda"] * (not torch.version.hip)] if on_gpu else ["cpu"]
-    everything = checks(on_gpu)
-    names = report.select([*(stage.name for stage in everything), *timings.GROUPS], arguments.only)
-    report.make_folder(arguments.out)
-
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(max(_CORES // 2, 2)) as pool:
-        lines = Path(scratch, "timings")
+        lines, everything = Path(scratch, "timings"), checks(on_gpu)
+        for group in timings.GROUPS:
+            script = sys.executable, "-m", "bench.gpu.timings", group, str(device)
+            command = *script, arguments.preset, str(lines), *backends
+            everything.append(Stage(group, command, phase=group))
+        names = report.select([stage.name for stage in everything], arguments.only)
+        report.make_folder(arguments.out)
 
-        def attempt(stage: Stage, seconds: float = DEADLINES[0]) -> Outcome:
-            folder = Path(scratch, str(names.index(stage.name)))
-            outcome = stages.run(stage, folder, start + seconds * (1 + 5 * bool(arguments.only)))
+        def attempt(stage: Stage) -> Outcome:
+            folder, seconds = Path(scratch, str(names.index(stage.name))), DEADLINES[stage.phase]
+            outcome = stages.run(stage, folder, start + (3600 if arguments.only else seconds))
             print(f"{outcome.name}: {outcome.status}", file=sys.stderr, flush=True)
             return outcome
 
-        outcomes = list(pool.map(attempt, [stage for stage in everything if stage.name in names]))
-        for group, seconds in zip(timings.GROUPS, DEADLINES[1:], strict=True):
-            if group in names:
-                script = sys.executable, "-m", "bench.gpu.timings", group, str(device)
-                command = *script, arguments.preset, str(lines), *backends
-                outcomes.append(attempt(Stage(group, command), seconds))
+        outcomes: list[Outcome] = []
+        for phase in DEADLINES:
+            turn = [stage for stage in everything if stage.phase == phase and stage.name in names]
+            outcomes += pool.map(attempt, turn)
         _write(arguments.out, device, outcomes, _read_rows(lines), backends)
     if any(outcome.bad for outcome in outcomes):
         sys.exit(1)

@@ -22,6 +22,7 @@ class Stage(NamedTuple):
     tests: bool = False  # The command is pytest's.
     env: tuple[tuple[str, str], ...] = ()
     skip: str | None = None  # Why it cannot run here.
+    phase: str = "checks"  # The stages of one phase run side by side.
 
 
 @dataclass

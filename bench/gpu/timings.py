@@ -15,10 +15,11 @@ from typing import Any
 import torch
 
 import lbd
+from bench.models.encoder import Encoder
 from bench.speed import contenders, fused, kernels, timing, variational
 from bench.speed.contenders import BETWEEN, FLIP
 from bench.speed.results import STOCK
-from bench.speed.workloads import MLP, WORKLOADS
+from bench.speed.workloads import MLP, WORKLOADS, sentences
 
 _Calls = Mapping[str, Callable[[], object]]
 _Build = Callable[[torch.device, bool], _Calls]  # The flag is for the smoke preset.
@@ -55,12 +56,47 @@ def _step(name: str, compiled: bool = False) -> _Build:
     return build
 
 
+def _bert(compiled: bool) -> _Build:
+    """Forward and backward under autocast. Each block is compiled, so that twelve cost one."""
+
+    def build(device: torch.device, smoke: bool) -> _Calls:
+        x, y = (tensor.to(device) for tensor in sentences(*((4, 3) if smoke else (128, 32))))
+        size = {"layers": 1, "width": 8} if smoke else {"layers": 12, "width": 768}
+
+        def step(model: Encoder, objective: contenders.Objective) -> None:
+            with torch.autocast(device.type, _NARROW):
+                loss = objective(model, x, y)
+            loss.backward()
+            model.zero_grad()
+
+        calls = {}
+        for name in (
+            STOCK,
+            "no dropout",
+            "lbd frozen",
+            "lbd one pass",
+            *["lbd ARM"] * (not compiled),
+        ):
+            with device:
+                model = Encoder(contenders.CONTENDERS[name].dropout, **size)
+            for block in model.blocks[1:] if compiled else ():
+                block.compile(backend="aot_eager" if smoke else "inductor")
+            calls[name] = partial(step, model, contenders.CONTENDERS[name].objective)
+        return calls
+
+    return build
+
+
 def _variational(name: str) -> _Build:
     return lambda device, smoke: variational.CASES[name](device, False)
 
 
 # The first contender of each is its baseline.
 GROUPS: dict[str, dict[str, _Build]] = {
+    "BERT step timings": {
+        "BERT-base, 32 x 128 tokens": _bert(compiled=False),
+        "BERT-base, 32 x 128 tokens, compiled": _bert(compiled=True),
+    },
     "kernel timings": {
         LARGE: _layer(kernels.Case(_LARGE, dtype=_NARROW), compiled=True),
         FUSED: _fused,

@@ -184,7 +184,11 @@ def run(
             return [*map(placed, operand)]
         return place(operand) if isinstance(operand, Tensor) else operand
 
-    getattr(backend, trial.op)(trial.form, trial.variant)(*map(placed, given))
+    kernel = getattr(backend, trial.op)(trial.form, trial.variant)
+    if trial.form.device.type == "cuda":  # A kernel's first launch goes another way than the rest.
+        kernel(*map(placed, given))
+        outputs.clear()
+    kernel(*map(placed, given))
     return outputs
 
 

@@ -24,26 +24,23 @@ from lbd_kernels._noise import Key
 from lbd_kernels._torch import bare_apply, version_of
 
 
-def _save(
-    ctx: Any, form: Form, plan: Plan | None, key: Key, logit: Any, x: Any, bias: Any, estimator: str
-) -> None:
-    version = None
+def _save(ctx: Any, call: Call, plan: Plan | None) -> None:
+    form, logit, bias, version = call.form, call.keep_logit, call.bias, None
+    needs_x = form.activation is not None
     if type(logit) is not float:
         logit = savable(logit)
-        version = version_of(logit)
-    needs_x = form.activation is not None or ctx.needs_input_grad[1]
+        version, needs_x = version_of(logit), needs_x or ctx.needs_input_grad[1]
     saves = needs_x or bias is not None
     if saves:
-        ctx.save_for_backward(
-            savable(x) if needs_x else None, None if bias is None else savable(bias)
-        )
-    ctx.call = form, plan, key, logit, version, estimator, saves
+        x = savable(call.x) if needs_x else None
+        ctx.save_for_backward(x, None if bias is None else savable(bias))
+    ctx.call = form, plan, call.key, logit, version, call.estimator, saves
 
 
 def _backward(
-    ctx: Any, grad_y: Any, grad_token: Tensor | None, has_token: bool
+    ctx: Any, grad_y: Any, grad_token: Tensor | None = None, has_token: bool = False
 ) -> tuple[Tensor | None, ...]:
-    """Return the gradients of ``x``, the logits, the bias and the residual."""
+    """Return the gradients of ``x``, the logits, the bias and the residual, and one None."""
     form, plan, key, logit, version, estimator, saves = ctx.call
     x, bias = ctx.saved_tensors if saves else (None, None)
     wants_x, wants_logit, wants_bias, wants_residual = ctx.needs_input_grad[:4]
@@ -60,21 +57,21 @@ def _backward(
         if wants_logit:
             grad_y = torch.zeros(form.layout.shape, dtype=form.output_dtype, device=form.device)
     if not (wants_x or wants_logit or wants_bias):
-        return None, None, None, grad_residual
+        return None, None, None, grad_residual, None
     wanted = wants_x, wants_logit, wants_bias, estimator, grad_token is not None
 
     if plan is not None and not is_grad_enabled() and route(grad_y, x, bias, grad_token) == DIRECT:
         try:
             second = None if grad_token is None else tokens.read(grad_token)
-            return *plan.backward(key, logit, grad_y, x, bias, second, wanted), grad_residual
+            return *plan.backward(key, logit, grad_y, x, bias, second, wanted), grad_residual, None
         except _gate.Wrapped:
             pass
     for operand, name in ((grad_y, "gradient"), (x, "input"), (bias, "bias"), (logit, "logits")):
         _gate.require_memory(operand, f"a dropout's {name}")
     operands = form, key, logit, _gate.densified(grad_y), x, bias, grad_token, wanted
     if is_grad_enabled():
-        return *_differentiable_gradients(*operands), grad_residual
-    return *_gradients(*operands, getattr(ctx, "noise", None)), grad_residual
+        return *_differentiable_gradients(*operands), grad_residual, None
+    return *_gradients(*operands, getattr(ctx, "noise", None)), grad_residual, None
 
 
 def _gradients(
@@ -175,13 +172,10 @@ class _Final(Function):
 class _Dropout(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, logit: Any, bias: Any, residual: Any, call: Any) -> Tensor:
-        plan, key = call.plan, call.key
-        _save(ctx, call.form, plan, key, logit, x, bias, call.estimator)
-        return plan.forward(ORDINARY, key, logit, x, bias, residual)
+        _save(ctx, call, call.plan)
+        return call.plan.forward(ORDINARY, call.key, logit, x, bias, residual)
 
-    @staticmethod
-    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, grad_y, None, False), None
+    backward = staticmethod(_backward)  # type: ignore[assignment]
 
 
 class _DropoutWithToken(Function):
@@ -193,7 +187,7 @@ class _DropoutWithToken(Function):
     ) -> tuple[Tensor, ...]:
         plan, key = call.plan, call.key
         ctx.set_materialize_grads(False)
-        _save(ctx, call.form, plan, key, logit, x, bias, call.estimator)
+        _save(ctx, call, plan)
         outputs = plan.forward(masks, key, logit, x, bias, residual)
         token = plan.zeros(tokens.token_shape(plan.gap.shape[0], call.estimator, False))
         ctx.token_output = 2 if masks == BOTH else 1
@@ -204,7 +198,7 @@ class _DropoutWithToken(Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, gradients[0], gradients[-1], True), None, None
+        return *_backward(ctx, gradients[0], gradients[-1], True), None
 
 
 _apply, _apply_with_token = bare_apply(_Dropout), bare_apply(_DropoutWithToken)
@@ -295,13 +289,13 @@ def _save_registered(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
     form = registered.read_form(x, None if residual is None else residual.dtype, *description)
     ctx.set_materialize_grads(False)
     ctx.token_output, ctx.noise = 1 if token_shape else None, output[2]
-    _save(ctx, form, None, key, logit, x, bias, estimator)
+    _save(ctx, Call(form, key, logit, x, bias, residual, estimator), None)
 
 
 def _registered_backward(ctx: Any, grad_y: Any, grad_token: Any, _: Any) -> tuple[Any, ...]:
     has_token = ctx.token_output is not None
     gradients = _backward(ctx, grad_y, grad_token if has_token else None, has_token)
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - 4)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - 5)
 
 
 registered.dropout.register_autograd(_registered_backward, setup_context=_save_registered)

@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
-from lbd_kernels import _gate, _noise, reference
+from lbd_kernels import _noise, reference
 from lbd_kernels._dropout import tokens
 from lbd_kernels._dropout.call import Call
 from lbd_kernels._dropout.form import PICK_FLOOR, PICK_LEVELS, PICK_WINDOW, Form, SecondPass
 from lbd_kernels._dropout.plan import Gradients
 from lbd_kernels._layout import from_memory_order, to_memory_order
 from lbd_kernels._noise import Key
-from lbd_kernels._torch import functorch_transforms
+from lbd_kernels._torch import functorch_transforms, is_transforming
 from lbd_kernels.reference import bernoulli
 from lbd_kernels.reference.philox import LEVELS
 
@@ -245,7 +245,7 @@ class ComposedCall(Call):
         return apply(self.form, m, self.x, self.bias, self.residual)
 
     def with_token(self) -> tuple[Tensor, Tensor]:
-        if _gate.is_transforming():
+        if is_transforming():
             raise RuntimeError(
                 "The unbiased estimators do not run under torch.func or forward-mode derivatives. "
                 "Use torch.autograd, or an ordinary loss, which gives the one-pass gradient."

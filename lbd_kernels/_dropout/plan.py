@@ -17,7 +17,7 @@ from lbd_kernels._dropout.form import (
     Wanted,
     make_form,
 )
-from lbd_kernels._gate import admit
+from lbd_kernels._gate import admit, fits, make_plain
 from lbd_kernels._noise import Key
 
 # Of x, the logits and the bias.
@@ -45,10 +45,10 @@ class Plan:
         self.draw_key = _noise.key_source(device)
 
         def swept(name: str, dtype: torch.dtype) -> _gate.Slot:
-            return _gate.slot(name, layout.shape, layout.strides, dtype, device)
+            return _gate.Slot(name, layout.shape, layout.strides, dtype, device)
 
         def vector(name: str, size: int, dtype: torch.dtype) -> _gate.Slot:
-            return _gate.slot(name, (size,), (1,), dtype, device)
+            return _gate.Slot(name, (size,), (1,), dtype, device)
 
         self.x = swept("a dropout's input", form.dtype)
         self.residual = swept("a dropout's residual", form.output_dtype)
@@ -57,7 +57,7 @@ class Plan:
         self.bias = vector("a dropout's bias", form.bias_axis[0], wide)
         self.gap = vector("a token's gradient", layout.examples, wide)
         self.flips = vector("the flipped entries", layout.examples, torch.int64)
-        self.draws = _gate.slot("flip's draws", (layout.examples, 3), (3, 1), torch.int64, device)
+        self.draws = _gate.Slot("flip's draws", (layout.examples, 3), (3, 1), torch.int64, device)
 
         self._forward = _Kernels(chosen, "dropout_forward", form)
         self._mask_only = _Kernels(chosen, "dropout_forward", form.mask_only())
@@ -98,9 +98,10 @@ class Plan:
         wanted: tuple[bool, bool, bool, str, bool],
     ) -> Gradients:
         """Admit the operands, and return the wanted gradients. ``x`` is None if none needs it."""
-        grad_y = admit(grad_y, self.grad_y)
-        if type(keep_logit) is not float:
-            keep_logit = admit(keep_logit, self.logit)
+        if not fits(grad_y, self.grad_y):
+            grad_y = make_plain(grad_y, self.grad_y)
+        if type(keep_logit) is not float and not fits(keep_logit, self.logit):
+            keep_logit = make_plain(keep_logit, self.logit)
         if x is None and not wanted[2]:
             masked = empty_like(grad_y)
             if self.numel:
@@ -108,7 +109,7 @@ class Plan:
             return masked, None, None
 
         kernels = self._without_x if x is None else self._backward
-        x = grad_y if x is None else admit(x, self.x)
+        x = grad_y if x is None else x if fits(x, self.x) else make_plain(x, self.x)
         if bias is not None:
             bias = admit(bias, self.bias)
         gap = flips = weight = None

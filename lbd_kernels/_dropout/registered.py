@@ -69,7 +69,7 @@ def dropout(
     plan = _plan(
         x, None if residual is None else residual.dtype, layout, dtype, activation, bias_dim
     )
-    key = admit(key, _gate.slot("a dropout's key", (), (), torch.int64, x.device))
+    key = admit(key, _gate.Slot("a dropout's key", (), (), torch.int64, x.device))
     keep_logit = admit(keep_logit, plan.logit)
     operands = admit(x, plan.x), _admit(bias, plan.bias), _admit(residual, plan.residual)
     y = plan.forward(masks, key, keep_logit, *operands, _admit(flips, plan.flips))
@@ -101,7 +101,7 @@ def dropout_backward(
     """Return those that are wanted of the gradients of ``x``, the logits and the bias."""
     plan = _plan(grad_y, grad_y.dtype, layout, dtype, activation, bias_dim)
     size = 8 + plan.logit.nbytes
-    noise = admit(noise, _gate.slot("a dropout's key", (size,), (1,), torch.uint8, grad_y.device))
+    noise = admit(noise, _gate.Slot("a dropout's key", (size,), (1,), torch.uint8, grad_y.device))
     if noise.storage_offset() % 8:
         noise = noise.clone()
     key, keep_logit = noise[:8].view(torch.int64)[0], noise[8:].view(plan.logit.dtype)

@@ -21,7 +21,7 @@ from lbd_kernels import _gate, _noise, reference
 from lbd_kernels._backends import choice
 from lbd_kernels._gate import COMPOSED, DIRECT, admit, route
 from lbd_kernels._layout import make_layout
-from lbd_kernels._torch import bare_apply, graph_is_kept
+from lbd_kernels._torch import bare_apply, graph_is_kept, is_transforming
 from lbd_kernels._variational.form import Constants, KlForm
 
 _Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # A weight's shape, and its dense strides.
@@ -56,8 +56,8 @@ def _slots(
     shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> tuple[_gate.Slot, _gate.Slot]:
     dense, wide = make_layout(shape, strides).strides, torch.promote_types(dtype, torch.float32)
-    weight = _gate.slot("a variational layer's weight", shape, dense, dtype, device)
-    return weight, _gate.slot("log_sigma2", shape, dense, wide, device)
+    weight = _gate.Slot("a variational layer's weight", shape, dense, dtype, device)
+    return weight, _gate.Slot("log_sigma2", shape, dense, wide, device)
 
 
 def _launch(
@@ -135,7 +135,7 @@ _apply = bare_apply(_Kl)
 def _batch_kl(weights: list[Tensor], log_sigma2s: list[Tensor], constants: Constants) -> Tensor:
     tensors = *weights, *log_sigma2s
     way = route(*tensors)
-    if way == COMPOSED and not _gate.is_transforming():
+    if way == COMPOSED and not is_transforming():
         way = _gate.REGISTERED  # The compiler's own code would take launches for each layer.
     try:
         if way != COMPOSED and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):

@@ -32,8 +32,8 @@ class Plan:
         self.layout = layout = make_layout(shape, strides)
         self.form, self.chosen = SampleForm(layout.numel, device, dtype, variance_dtype), chosen
         geometry = layout.shape, layout.strides
-        self.mean = _gate.slot("a sample's mean or gradient", *geometry, dtype, device)
-        self.variance = _gate.slot("a sample's variance", *geometry, variance_dtype, device)
+        self.mean = _gate.Slot("a sample's mean or gradient", *geometry, dtype, device)
+        self.variance = _gate.Slot("a sample's variance", *geometry, variance_dtype, device)
 
     @functools.cached_property
     def draw_key(self) -> Callable[[], Key]:
@@ -80,7 +80,7 @@ def _sample_op(
     x: Tensor, variance: Tensor, key: Tensor, strides: list[int], backward: bool
 ) -> tuple[Tensor, Tensor]:
     """The key may come as bytes, and is also returned so: no saved-tensor hook rounds those."""
-    key = admit(key, _gate.slot("a key", key.shape, (1,) * key.dim(), key.dtype, x.device))
+    key = admit(key, _gate.Slot("a key", key.shape, (1,) * key.dim(), key.dtype, x.device))
     key = key.clone().view(torch.int64).view(())
     out = plan_for(x, variance, strides=tuple(strides)).launch(key, x, variance, backward)
     return out, key.view(1).view(torch.uint8)

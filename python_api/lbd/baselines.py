@@ -29,7 +29,13 @@ class _SmoothDropout(LearnableDropout):
         raise NotImplementedError
 
     def _mask(
-        self, x: Tensor, keep_logit: Any, shape: tuple[int, ...] | None, fused: Fused | None
+        self,
+        x: Tensor,
+        keep_logit: Any,
+        logit_shape: tuple[int, ...] | None,
+        channels: bool,
+        batch_dim: int | None = 0,
+        fused: Fused | None = None,
     ) -> Tensor:
         dtype = torch.promote_types(x.dtype, torch.float32)
         if self.channels and x.dim():
@@ -38,9 +44,10 @@ class _SmoothDropout(LearnableDropout):
         else:
             blank = torch.empty_like(x, dtype=dtype)
         # Copying a frozen rate from the host would wait for a GPU.
-        logit = (
-            blank.new_full((), keep_logit) if shape is None else keep_logit.to(x.device).view(shape)
-        )
+        if logit_shape is None:
+            logit = blank.new_full((), keep_logit)
+        else:
+            logit = keep_logit.to(x.device).view(logit_shape)
         noise = self._noise(blank, logit).to(x.dtype)
         return x * noise if fused is None else without_noise(x, fused, noise)
 

@@ -106,6 +106,7 @@ def audit(out, *cases, before="", **env):
     return result, json.loads((out / "gpu-audit.json").read_text())
 
 
+@pytest.mark.slow
 def test_without_nvcc_it_names_what_it_skipped(tmp_path):
     result, document = audit(tmp_path, "sm_80: forward, frozen", CUDA_HOME=str(tmp_path))
     assert result.returncode == 0
@@ -113,6 +114,7 @@ def test_without_nvcc_it_names_what_it_skipped(tmp_path):
     assert "Skipped CUDA sm_80. The CUDA kernels are built with nvcc" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_fault_fails_the_command(tmp_path):
     tighten = "import bench.audit.cases as c; c.PER_BYTE = 1; "
     result, document = audit(tmp_path, "Triton sm_90: forward, ReLU", before=tighten)

@@ -63,9 +63,17 @@ def test_a_stage_that_hangs_is_ended_with_its_workers(tmp_path):
         assert psutil.Process(worker).status() == psutil.STATUS_ZOMBIE
     late = stages.run(script("late", ""), tmp_path / "second", time.monotonic())
     assert (late.status, late.bad) == ("timed out", True)
-    assert max(command.DEADLINES) < 600
+    assert max(command.DEADLINES.values()) < 600
 
 
+def test_parity_and_whole_steps_go_first_and_the_sanitizer_last():
+    phases = [*command.DEADLINES]
+    assert [*command.DEADLINES.values()] == sorted(command.DEADLINES.values())
+    assert {stage.phase for stage in command.checks(True)} | timings.GROUPS.keys() == set(phases)
+    assert [*phases[:2], phases[-1]] == ["parity", "BERT step timings", "sanitizer"]
+
+
+@pytest.mark.slow
 def test_the_stages_leave_out_no_test_that_needs_a_gpu():
     def collect(*arguments):
         found = subprocess.check_output([*arguments, "--collect-only"], cwd=stages.ROOT, text=True)
@@ -80,10 +88,11 @@ def test_the_stages_leave_out_no_test_that_needs_a_gpu():
     assert {re.search(r"\[(\w+)", name)[1] for name in names} == {"triton", "cuda"}
 
 
+@pytest.mark.slow
 def test_a_rehearsal_checks_and_times(tmp_path):
     assert main([*REHEARSAL, "--out", str(tmp_path), "--only", "host syncs", "timings"]) == 0
     document = json.loads((tmp_path / "gpu.json").read_text())
-    assert [stage["status"] for stage in document["stages"]] == ["passed"] * 3
+    assert [stage["status"] for stage in document["stages"]] == ["passed"] * 4
     assert all(target["measured"]["cpu"] > 0 for target in document["targets"])
     assert all(row["baseline"] in row["microseconds"] for row in document["timings"])
     assert "lbd flip (cpu)" in (tmp_path / "gpu.md").read_text(encoding="utf-8")

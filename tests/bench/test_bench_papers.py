@@ -159,6 +159,7 @@ def test_pretrained_weights_land_in_their_layers(tmp_path):
         ("sivae", disk.movielens, 7),
     ],
 )
+@pytest.mark.slow
 def test_each_command_writes_its_results_and_resumes(tmp_path, name, write, rows):
     write(tmp_path)
     out = tmp_path / "out"

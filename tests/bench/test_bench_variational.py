@@ -31,6 +31,7 @@ def data(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_vd_ard_runs_and_resumes(data, tmp_path):
     out = tmp_path / "out"
     command = ["vd-ard", "--data", str(tmp_path), "--out", str(out), "--preset", "smoke"]

@@ -191,6 +191,7 @@ def test_a_layer_that_a_step_skips_still_has_a_kl():
 
 
 @pytest.mark.parametrize("name", ["bert", "bart"])
+@pytest.mark.slow
 def test_a_compiled_model_and_a_checkpointed_one_get_the_same_gradients(name):
     case = models.CASES[name]
     model, inputs = case.build(), case.inputs()

@@ -141,6 +141,7 @@ def test_reentrant_checkpointing_works_in_one_pass_and_is_refused_by_arm(x):
         lbd.arm_loss(model, lambda: forward(x).sum())
 
 
+@pytest.mark.slow
 def test_inductor_with_a_whole_graph(objective, x):
     model = build(1)
     expected = gradients(objective, model, model, x)
@@ -150,6 +151,7 @@ def test_inductor_with_a_whole_graph(objective, x):
     torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.slow
 def test_inductors_own_random_numbers_pair_up_and_survive_recomputation(x):
     model = nn.ModuleList(lbd.LearnableDropout(0.5) for _ in range(3))
     seen = []
@@ -173,6 +175,7 @@ def test_inductors_own_random_numbers_pair_up_and_survive_recomputation(x):
     torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.slow
 def test_blocks_and_batch_sizes_share_their_graphs(objective, x):
     model, counter = build(9), CompileCounterWithBackend("aot_eager")
     twin = copy.deepcopy(model)

@@ -194,6 +194,7 @@ def test_a_groups_kl_is_that_from_its_best_gaussian_prior(name):
 
 
 @either_kind
+@pytest.mark.slow
 def test_training_prunes_what_does_not_matter(group_sparsity):
     x = torch.randn(1000, 10)
     y = (x[:, 0] - x[:, 1]).abs() + 0.1 * torch.randn(1000)

@@ -115,6 +115,7 @@ def test_nor_does_the_one_pass_gradient():
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.slow
 def test_a_scalar_closure_is_unbiased(estimator):
     objective = functools.partial(arm, estimator=estimator, reduce=torch.mean)
     deviations, share = errors(objective, 1, 2500)
@@ -143,6 +144,7 @@ class Tangle(nn.Module):
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.slow
 def test_masks_that_answer_for_examples_runs_and_the_whole_batch(estimator):
     net, expectation, steps = Tangle(), 0, 2500
     logits = list(net.parameters())

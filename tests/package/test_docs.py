@@ -18,6 +18,7 @@ def code_in(page):
 
 
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if code_in(page)])
+@pytest.mark.slow
 def test_the_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"

@@ -8,6 +8,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from lbd._cli.demo import load_digits
 from tests.package.test_docs import code_in
 
@@ -36,6 +38,7 @@ def install(folder, **env):
     return folder / "site"
 
 
+@pytest.mark.slow
 def test_the_demo_and_the_readme_run_on_the_kernels_from_a_wheel(tmp_path):
     site = install(tmp_path)
     assert {path.name for path in site.iterdir() if "." not in path.name} == {"lbd", "lbd_kernels"}
@@ -56,6 +59,7 @@ def test_the_demo_and_the_readme_run_on_the_kernels_from_a_wheel(tmp_path):
     assert sum(middle) / 16 < sum(margins) / 8 - 0.1
 
 
+@pytest.mark.slow
 def test_with_no_compiler_the_wheel_builds_and_the_reference_runs(tmp_path):
     site = install(tmp_path, CC="no-such-compiler", CXX="no-such-compiler")
     code = (

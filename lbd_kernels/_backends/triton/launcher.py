@@ -6,6 +6,8 @@ starts it. All of the reliance on Triton's inner workings is in this file.
 """
 
 import contextlib
+import copy
+import functools
 import sys
 import threading
 import time
@@ -78,7 +80,9 @@ class Launcher:
     ) -> None:
         self.kernel, self.programs, self.device = kernel, programs, device
         self.fixed, self.options = fixed, options
-        self._index, self._start = device.index or 0, None
+        self._index = device.index or 0
+        self._compiled: Any = None
+        self._starters: dict[int, Callable[[tuple[Any, ...]], None]] = {}  # By stream.
 
     def by_triton(self, *arguments: Any) -> Any:
         """Launch by Triton's own call, which takes anything. Return the compiled kernel."""
@@ -92,23 +96,38 @@ class Launcher:
 
     def _bind(self, compiled: Any) -> None:
         driver, names = triton.runtime.driver.active, self.kernel.arg_names
-        self._trailing = tuple(self.fixed[name] for name in names[-len(self.fixed) :])
-        # After the metadata come the three slots that Triton has for profilers.
-        self._handles = compiled.function, compiled.packed_metadata, None, None, None
+        fixed = [self.fixed[name] for name in names[-len(self.fixed) :]]
+        self._trailing = tuple(v.data_ptr() if isinstance(v, Tensor) else v for v in fixed)
         self._stream, self._current_device = driver.get_current_stream, driver.get_current_device
-        self._start = compiled.run
+        self._compiled = compiled
+
+    def _starter(self, stream: int) -> Callable[[tuple[Any, ...]], None]:
+        """Return Triton's C function, with all but the kernel's own arguments given.
+
+        The others vary with Triton's version and the GPU's maker, so its wrapper is asked for them.
+        """
+        compiled, calls, marker = self._compiled, [], object()
+        wrapper = copy.copy(compiled.run)
+        start, wrapper.launch = wrapper.launch, lambda *arguments: calls.append(arguments)
+        # After the metadata come the three slots that Triton has for profilers.
+        handles = compiled.function, compiled.packed_metadata, None, None, None
+        wrapper(self.programs, 1, 1, stream, *handles, marker)
+        ((*leading, own),) = calls
+        bound = functools.partial(start, *leading)
+        self._starters[stream] = (lambda arguments: bound(*arguments)) if own is marker else bound
+        return self._starters[stream]
 
     def __call__(self, swept: Sequence[Tensor | None], *rest: Any) -> None:
-        addresses, bits = [], 0
+        addresses, bits, index = [], 0, self._index
         for tensor in swept:
             address = 0 if tensor is None else tensor.data_ptr()
             addresses.append(address)
             bits |= address
-        start, index = self._start, self._index
-        if bits % 16 or (start is not None and self._current_device() != index):
+        if bits % 16 or (self._compiled is not None and self._current_device() != index):
             self.by_triton(*swept, *rest)
-        elif start is not None:
+        elif self._compiled is not None:
             stream = self._stream(index)
-            start(self.programs, 1, 1, stream, *self._handles, *addresses, *rest, *self._trailing)
+            start = self._starters.get(stream) or self._starter(stream)
+            start((*addresses, *rest, *self._trailing))
         elif compiled := self.first_call(*swept, *rest):  # The interpreter returns nothing.
             self._bind(compiled)

@@ -1,6 +1,6 @@
 """The Bernoulli dropout layers."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,13 +18,13 @@ class BernoulliDropout(Rates):
 
     _takes_operands = False  # It has been called with a bias or a residual.
 
-    def _feature_dim(self, x: Tensor) -> int:
+    def _feature_dim(self, sizes: torch.Size) -> int:
         """Return the dimension that holds the features, counted from the end."""
         raise NotImplementedError
 
     def _fuse(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Fused:
         check_input(x)
-        dim = -1 if bias is None else self._feature_dim(x)
+        dim = -1 if bias is None else self._feature_dim(x.shape)
         return fusion.gather(x, self._activation, bias, dim, residual)
 
     def forward(
@@ -39,51 +39,47 @@ class BernoulliDropout(Rates):
         """
         if type(input) is not Tensor and isinstance(input, Proxy):
             return record_call(self, BernoulliDropout.forward, input, bias=bias, residual=residual)
-        fused = None
+        fused, p = None, self._p
         if bias is not None or residual is not None:
             fused = self._fuse(input, bias, residual)
             if not self._takes_operands:
                 self._takes_operands = True
         elif self._activation is not None:
             fused = Fused(self._activation, None, 0, None)
-        if not self.training or self._p == 0:
+        if not self.training or p == 0:
             if not torch.compiler.is_compiling() and collapse_checks.pending:
                 collapse_checks.poll()
             return input if fused is None else fusion.without_noise(input, fused)
         check_input(input)
-        return self._drop(input, fused)
+        return self._drop(input, p, fused)
 
     _own_forward = forward
 
-    def _drop(self, x: Tensor, fused: Fused | None) -> Tensor:
-        sizes, dim = x.shape, self._feature_dim(x)
+    def _drop(self, x: Tensor, p: float, fused: Fused | None) -> Tensor:
+        sizes, features, parameters = x.shape, self.num_features, self._parameters
+        dim = self._feature_dim(sizes)
         width = sizes[dim] if sizes else 1
-        if self.num_features is not None and width != self.num_features:
+        if features is not None and width != features:
             raise ValueError(
-                f"{type(self).__name__} has num_features={self.num_features}, but dimension "
+                f"{type(self).__name__} has num_features={features}, but dimension "
                 f"{x.dim() + dim} of its input {tuple(x.shape)} has size {width}. "
                 f"Pass num_features={width}" + ("." if self._channel_masks else ", or another dim.")
             )
-        stored = "keep_logit" in self._parameters  # If so, skip the slower attribute.
-        keep_logit = self._parameters["keep_logit"] if stored else self.keep_logit
+        # The attribute is slower to read, but a parametrisation leaves nothing else.
+        keep_logit = parameters["keep_logit"] if "keep_logit" in parameters else self.keep_logit
         if keep_logit is None:
-            if self._p == 1:
+            if p == 1:
                 return x * 0 if fused is None else fusion.without_noise(x, fused, 0)
-            return self._mask(x, keep_logit_of(self._p), None, fused)
-        shape = (width,) + (1,) * (-1 - dim) if self.num_features and sizes else ()
+            return self._mask(x, keep_logit_of(p), None, self._channel_masks, None, fused)
+        shape = (width,) + (1,) * (-1 - dim) if features and sizes else ()
         if keep_logit.dtype in NARROW:
             warn_narrowed("keep_logit", keep_logit)
-        y = self._mask(x, keep_logit, shape, fused)
+        y = self._mask(x, keep_logit, shape, self._channel_masks, self._batch_dim, fused)
         if width > self._width[0] and not passes.is_extra():
             self._set_width(width)
         return y
 
-    def _mask(
-        self, x: Tensor, keep_logit: Any, shape: tuple[int, ...] | None, fused: Fused | None
-    ) -> Tensor:
-        """Mask ``x``. The logits are read as if they had ``shape``; without one, it is a float."""
-        channels = self._channel_masks
-        return passes.dropout(self, x, keep_logit, shape, channels, self._batch_dim, fused)
+    _mask = passes.dropout
 
 
 class LearnableDropout(BernoulliDropout, nn.Dropout):
@@ -148,14 +144,14 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
         )
         self.dim = dim
 
-    def _feature_dim(self, x: Tensor) -> int:
-        rank = x.dim() or 1
-        if not -rank <= self.dim < rank:
+    def _feature_dim(self, sizes: torch.Size) -> int:
+        dim, rank = self.dim, len(sizes) or 1
+        if not -rank <= dim < rank:
             raise ValueError(
-                f"{type(self).__name__} has dim={self.dim}, but its input has shape "
-                f"{tuple(x.shape)}. Pass the dimension that holds the features as dim."
+                f"{type(self).__name__} has dim={dim}, but its input has shape "
+                f"{tuple(sizes)}. Pass the dimension that holds the features as dim."
             )
-        return self.dim % rank - rank
+        return dim % rank - rank
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", dim={self.dim}" if self.dim != -1 else "")
@@ -165,22 +161,22 @@ class _ChannelDropout(BernoulliDropout):
     _channel_masks = True
     _ranks: ClassVar[dict[int, str]]  # The accepted inputs. Those without N get a batch of one.
 
-    def _feature_dim(self, x: Tensor) -> int:
-        form = self._ranks.get(x.dim())
+    def _feature_dim(self, sizes: torch.Size) -> int:
+        form = self._ranks.get(len(sizes))
         if form is None:
             raise ValueError(
                 f"{type(self).__name__} needs an input shaped {' or '.join(self._ranks.values())}, "
-                f"but got {tuple(x.shape)}. Reshape it, or use the layer for its rank."
+                f"but got {tuple(sizes)}. Reshape it, or use the layer for its rank."
             )
-        return ("N" in form) - x.dim()
+        return ("N" in form) - len(sizes)
 
-    def _drop(self, x: Tensor, fused: Fused | None) -> Tensor:
-        if self._feature_dim(x) > -x.dim():
-            return super()._drop(x, fused)
+    def _drop(self, x: Tensor, p: float, fused: Fused | None) -> Tensor:
+        if "N" in self._ranks.get(x.dim(), "N"):
+            return super()._drop(x, p, fused)
         if fused is not None:
             residual = None if fused.residual is None else fused.residual.unsqueeze(0)
             fused = Fused(fused.activation, fused.bias, 1, residual)
-        return super()._drop(x.unsqueeze(0), fused).squeeze(0)
+        return super()._drop(x.unsqueeze(0), p, fused).squeeze(0)
 
 
 class LearnableDropout1d(_ChannelDropout, nn.Dropout1d):

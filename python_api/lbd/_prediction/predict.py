@@ -77,7 +77,7 @@ def _shared_noise(model: nn.Module, layers: Sequence[nn.Module]) -> Iterator[dic
         if isinstance(layer, BernoulliDropout) and (layer.activation or layer._takes_operands):
             x = args[0] if args else kwargs["input"]
             fused = layer._fuse(x, kwargs.get("bias"), kwargs.get("residual"))
-            return without_noise(x, fused, layer._drop(ones, None))
+            return without_noise(x, fused, layer._drop(ones, layer.p, None))
         with modes({layer: True}):
             return output * layer.forward(ones)
 
