@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*/*)
 
-.PHONY: demo test test-all lint api bench gpu gpu-audit audit-triton-3.6 clean
+.PHONY: demo test test-slow lint api bench gpu gpu-audit audit-triton-3.6 clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m lbd demo
@@ -16,8 +16,8 @@ demo: $(VENV)/.installed
 test: $(VENV)/.extra-dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-all: $(VENV)/.extra-dev
-	$(PYTEST) $(ARGS)
+test-slow: $(VENV)/.extra-dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .

@@ -66,7 +66,8 @@ class BernoulliDropout(Rates):
                 f"Pass num_features={width}" + ("." if self._channel_masks else ", or another dim.")
             )
         # The attribute is slower to read, but a parametrisation leaves nothing else.
-        keep_logit = parameters["keep_logit"] if "keep_logit" in parameters else self.keep_logit
+        stored = "keep_logit" in parameters
+        keep_logit = parameters["keep_logit"] if stored else self.keep_logit
         if keep_logit is None:
             if p == 1:
                 return x * 0 if fused is None else fusion.without_noise(x, fused, 0)
