@@ -28,11 +28,16 @@ def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=BACKENDS, help="only the tests of this")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     def backend(item):
         given = getattr(item, "callspec", None)
         return given and (given.params.get("device") or given.params.get("quick_device"))
 
+    for item in items:  # Triton's interpreter takes most of a second for each of these.
+        basic = item.path.name == "test_parity.py" and "16" not in item.name
+        if backend(item) == "triton" and not basic:
+            item.add_marker(pytest.mark.slow)
     if chosen := config.getoption("backend", None):
         items[:] = [item for item in items if backend(item) in chosen]
 

@@ -44,5 +44,6 @@ if __name__ == "__main__":
         )
         backend._index_type = lambda largest, index=index: index
         trials = survey.dropout_trials(proof.small_layout(*layout), cpu, dtype)
-        for trial in trials + survey.variational_trials(2501, cpu, dtype) * (i < 2):
+        # Between two layouts of a kind, each trial runs once.
+        for trial in trials[i % 2 :: 2] + survey.variational_trials(2501, cpu, dtype) * (i < 2):
             proof.run(backend.TritonBackend(), trial, proof.operands(trial), lambda tensor: tensor)

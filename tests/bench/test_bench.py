@@ -33,6 +33,7 @@ def data(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_the_timing_benchmarks_write_a_table_json_and_a_plot(tmp_path):
     assert main(["--preset", "smoke", "--threads", "1", "--out", str(tmp_path)]) == 0
     for name in ("kernels", "steps"):
@@ -91,6 +92,7 @@ def test_uci_runs_and_resumes(data, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["learned", "Concrete", "Gaussian"])
+@pytest.mark.slow
 def test_uci_training_finds_the_noise_floor(data, tmp_path, method):
     scores = train_and_score(uci_data.load(tmp_path, "yacht", 2), Recipe(), uci.METHODS[method])
     assert all(0.6 < rmse < 1.6 for rmse in scores["rmse"])

@@ -135,6 +135,7 @@ def test_peak_memory_counts_what_is_held_at_once():
 
 
 @pytest.mark.parametrize("who", ["lbd one pass", "lbd ARM", "lbd flip"])
+@pytest.mark.slow
 def test_memory_follows_the_batch_and_steps_leave_nothing_behind(who, monkeypatch):
     # Lightning sets this, and a CUDA build of torch with no GPU then leaves cycles in each step.
     monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
@@ -164,6 +165,7 @@ def test_memory_follows_the_batch_and_steps_leave_nothing_behind(who, monkeypatc
         ("estimators", "rounding", "flip, every 8th step"),
     ],
 )
+@pytest.mark.slow
 def test_the_commands_write_a_table_json_and_a_plot(name, key, text, tmp_path):
     assert main([name, "--preset", "smoke", "--threads", "1", "--out", str(tmp_path)]) == 0
     assert json.loads((tmp_path / f"{name}.json").read_text())[key]

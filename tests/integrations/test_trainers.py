@@ -144,6 +144,7 @@ def test_the_other_estimators_give_a_plain_loops_gradient(estimator, steps, tmp_
 
 
 @pytest.mark.parametrize("head", HEADS)
+@pytest.mark.slow
 def test_the_weights_get_the_stock_trainers_gradient_and_the_kl_counts_once(head, tmp_path):
     build, kind, arguments = HEADS[head]
     model = build()

@@ -191,6 +191,7 @@ def test_blocks_and_batch_sizes_share_their_graphs(objective, x):
 
 
 @pytest.mark.parametrize("estimator", ["disarm", "flip"])
+@pytest.mark.slow
 def test_steps_with_and_without_a_second_pass_share_a_graph(x, estimator):
     model, counter = build(1), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True)
@@ -239,6 +240,7 @@ def test_torch_export_uses_standard_ops(pruned, x):
     torch.testing.assert_close(program.module()(x[:3]), pruned(x[:3]))
 
 
+@pytest.mark.slow
 def test_onnx_uses_standard_ops(pruned, x):
     proto = torch.onnx.export(pruned, (x,), dynamo=True, verbose=False).model_proto
     assert {node.domain for node in proto.graph.node} == {""}

@@ -35,6 +35,7 @@ def step(model, loss_of):
 
 @pytest.mark.parametrize(("backend", "dynamic"), [("aot_eager", True), ("inductor", False)])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.slow
 def test_a_whole_graph_gives_the_eager_gradients(model, backend, dynamic, memory_format):
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
     x = torch.randn(5, 2, 3, 6).to(memory_format=memory_format)
@@ -92,6 +93,7 @@ def test_the_registered_ops_are_well_formed():
 
 
 @pytest.mark.parametrize("way", ["arm", "flip", "by hand"])
+@pytest.mark.slow
 def test_compiling_a_whole_arm_objective_keeps_its_gradient(model, way):
     x = torch.randn(5, 2, 3, 6)
 

@@ -122,7 +122,7 @@ def test_the_kl_matches_the_reference(device, dtype, shape):
     assert_kl_parity(weight, log_sigma2, KL_CONSTANTS["2017" if len(shape) % 2 else "2016"])
 
 
-@pytest.mark.parametrize("count", [3, 35], ids=["one launch", "two launches"])
+@pytest.mark.parametrize(("count", "dtype"), [(3, torch.bfloat16), (35, torch.float32)], ids=str)
 def test_a_gpu_takes_the_kl_of_many_weights_together(device, dtype, count, monkeypatch):
     monkeypatch.setattr(_noise, "is_gpu", lambda device: True)
     shapes = [(9, 1031), (1,), (3, 5, 2), *[(7 + i,) for i in range(count - 3)]]

@@ -71,6 +71,7 @@ def test_outputs_have_the_moments_of_noisy_weights(name):
 
 @each_layer
 @either_kind
+@pytest.mark.slow
 def test_gradcheck(name, group_sparsity):
     layer, _, x = build(name, group_sparsity=group_sparsity)
     layer.double()

@@ -208,6 +208,7 @@ def test_the_two_branches_by_hand_give_arm_losss_gradient(device, estimator):
 
 @pytest.mark.parametrize("shared", [False, True], ids=["own masks", "one mask for the batch"])
 @pytest.mark.parametrize("estimator", ["arm", "flip"])
+@pytest.mark.slow
 def test_a_layer_called_twice_and_a_loss_without_a_derivative(shared, estimator):
     drop = lbd.LearnableDropout(0.3)
     ones = torch.ones(1 if shared else 500, 1)
