@@ -11,6 +11,11 @@ from bench.report import BenchError
 # Each module has run(arguments).
 COMMANDS = {
     "kernels": ("bench.speed.kernels", "the layer's time and saved bytes, beside nn.Dropout"),
+    "attention": (
+        "bench.speed.attention",
+        "attention with dropout, beside torch's with and without",
+    ),
+    "models": ("bench.speed.models", "real models' steps, beside stock dropout and none"),
     "fused": ("bench.speed.fused", "the layer with a fused bias, activation and residual"),
     "steps": ("bench.speed.steps", "time and memory of whole training steps, beside nn.Dropout"),
     "scaling": ("bench.speed.scaling", "a step at ten times the batch, and memory over many steps"),

@@ -4,6 +4,7 @@
 // Tensors arrive as addresses, which cannot be checked: lbd_kernels/_gate.py vouches for them.
 #include <Python.h>
 
+#include <cstring>
 #include <new>
 
 #include "cpu/driver.h"
@@ -176,6 +177,21 @@ PyObject* variational_kl(PyObject*, PyObject* const* items, Py_ssize_t count) {
   });
 }
 
+template <void (*operation)(const Executor&, const Attention&)>
+PyObject* attention(PyObject*, PyObject* const* items, Py_ssize_t count) {
+  Arguments a(items, count);
+  const Call call(a);
+  PyObject* fields = a.object();
+  Attention job;
+  if (PyBytes_Size(fields) != sizeof job) {
+    PyErr_SetString(PyExc_ValueError, "these kernels are from another version: reinstall them");
+    return nullptr;
+  }
+  std::memcpy(&job, PyBytes_AsString(fields), sizeof job);
+  const int64_t scores = job.batch * job.heads * job.queries * job.keys;
+  return call.run(scores, [&](const Executor& executor) { operation(executor, job); });
+}
+
 PyObject* instruction_sets(PyObject*, PyObject*) {
   PyObject* numbers = PyDict_New();
   for (int i = 0; numbers && i < kInstructionSetCount; ++i) {
@@ -200,6 +216,8 @@ PyMethodDef methods[] = {
     {"sample_forward", fast(sampling<sample_forward>), METH_FASTCALL, nullptr},
     {"sample_backward", fast(sampling<sample_backward>), METH_FASTCALL, nullptr},
     {"variational_kl", fast(variational_kl), METH_FASTCALL, nullptr},
+    {"attention_forward", fast(attention<attention_forward>), METH_FASTCALL, nullptr},
+    {"attention_backward", fast(attention<attention_backward>), METH_FASTCALL, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS,
      "This processor's instruction sets, fastest first, each with the number that selects it."},
     {nullptr, nullptr, 0, nullptr},

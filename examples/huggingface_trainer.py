@@ -70,19 +70,27 @@ def make_trainer(options: Any, setting: str, train: Rows, tokenizer: Any, **over
     return Trainer(model, **common, estimator=estimator)
 
 
-def evaluate(model: Any, rows: Rows, tokenizer: Any) -> None:
-    probs, entropies = [], []
+def evaluate(model: Any, rows: Rows, tokenizer: Any, masks: int) -> None:
+    served, sampled = [], []
     for start in range(0, len(rows), 32):
         batch = tokenizer.pad(rows[start : start + 32], return_tensors="pt").to(model.device)
         del batch["labels"]
-        result = lbd.mc_predict(model, **batch, samples=10, keep_samples=False)
-        probs.append(result.probs.cpu())
-        entropies.append(result.predictive_entropy.cpu())
-    labels, entropy = torch.tensor([row["labels"] for row in rows]), torch.cat(entropies)
-    right = torch.cat(probs).argmax(1) == labels
-    nll = torch.nn.functional.nll_loss(torch.cat(probs).log(), labels)
-    print(f"Accuracy {right.float().mean():.1%} and NLL {nll:.3f}, from 10 masks")
-    print(f"Entropy: {entropy[right].mean():.2f} if right, {entropy[~right].mean():.2f} if not")
+        with torch.no_grad():
+            served.append(model.eval()(**batch).logits.softmax(1).cpu())
+        if masks:
+            sampled.append(lbd.mc_predict(model, **batch, samples=masks, keep_samples=False))
+    labels = torch.tensor([row["labels"] for row in rows])
+
+    def score(probs: torch.Tensor, how: str) -> torch.Tensor:
+        right, nll = probs.argmax(1) == labels, torch.nn.functional.nll_loss(probs.log(), labels)
+        print(f"Accuracy {right.float().mean():.1%} and NLL {nll:.3f}, {how}")
+        return right
+
+    score(torch.cat(served), "in eval()")
+    if masks:
+        right = score(torch.cat([result.probs.cpu() for result in sampled]), f"from {masks} masks")
+        entropy = torch.cat([result.predictive_entropy.cpu() for result in sampled])
+        print(f"Entropy: {entropy[right].mean():.2f} if right, {entropy[~right].mean():.2f} if not")
 
 
 class Stopwatch(hf.TrainerCallback):
@@ -134,6 +142,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=6, help="of timing; 0 for none")
+    parser.add_argument("--masks", type=int, default=10, help="for mc_predict; 0 for none")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", default="trainer-out")
     options = parser.parse_args()
@@ -145,7 +154,7 @@ def main() -> None:
     trainer.save_model()  # With lbd.pt, for lbd.load_conversion.
     for name, rate in drop_rates(trainer.model).items():
         print(f"{name}: {rate:.3f}")
-    evaluate(trainer.model, validation, tokenizer)
+    evaluate(trainer.model, validation, tokenizer, options.masks)
     if options.rounds:
         compare_speed(options, train, tokenizer)
 

@@ -10,6 +10,7 @@ Every op has three routes, which give the same result for the same key.
 """
 
 import math
+import operator
 
 import torch
 from torch import Tensor
@@ -114,11 +115,7 @@ def make_plain(tensor: Tensor, expected: Slot) -> Tensor:
     """The slow half of :func:`admit`. Autograd sees any copy that it makes."""
     name, shape, strides = expected.name, expected.shape, expected.strides
     dtype, device, nbytes = expected.dtype, expected.device, expected.nbytes
-    if tensor.shape != shape:
-        raise RuntimeError(
-            f"lbd expected {name} to have shape {tuple(shape)}, but it has {tuple(tensor.shape)}. "
-            "Do not resize it after the forward pass, nor in a saved-tensor hook."
-        )
+    require_shape(tensor, shape, name)
     tensor = densified(tensor)
     if _is_wrapper(tensor):
         raise Wrapped
@@ -128,6 +125,25 @@ def make_plain(tensor: Tensor, expected: Slot) -> Tensor:
     if dense and (tensor.dtype, tensor.device) == (dtype, device) and has_memory(tensor, nbytes):
         return tensor
     return torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(tensor)
+
+
+def admit_rows(tensor: Tensor, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """As :func:`admit`, for a kernel that takes any strides so long as the last is 1."""
+    if tensor.layout is torch.strided and tensor.dtype is dtype and tensor.device == device:
+        shape, strides = tensor.shape, tensor.stride()
+        span = 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
+        if (strides[-1] == 1 or shape[-1] == 1) and has_memory(tensor, span * dtype.itemsize):
+            return tensor
+    dense = torch.empty(tensor.shape, device="meta").stride()
+    return make_plain(tensor, Slot(name, tensor.shape, dense, dtype, device))
+
+
+def require_shape(tensor: Tensor, shape: tuple[int, ...], name: str) -> None:
+    if tensor.shape != shape:
+        raise RuntimeError(
+            f"lbd expected {name} to have shape {tuple(shape)}, but it has {tuple(tensor.shape)}. "
+            "Do not resize it after the forward pass, nor in a saved-tensor hook."
+        )
 
 
 def densified(tensor: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ try:
     graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
     _interpreter_stack = torch._C._functorch.get_interpreter_stack
     _c10d = torch.distributed.distributed_c10d if torch.distributed.is_available() else None
+    _graph_task = torch._C._current_graph_task_id
     is_zero_tensor = Tensor._is_zerotensor
     version_of = operator.attrgetter("_version")
     for _owner, _names in (
@@ -58,6 +59,8 @@ except (ImportError, AttributeError) as error:
     ) from error
 
 EXTENSION_FILE = torch._C.__file__
+# What the forward methods of torch's recurrent layers call.
+RECURRENT_CALLS = frozenset(("_VF", name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
 COMPILER_MODULE = "torch._dynamo"
 COMPILED_CHILD = "_orig_mod"  # Where the result of torch.compile keeps the module that it wraps.
 
@@ -70,6 +73,10 @@ def is_transforming() -> bool:
 def functorch_transforms() -> list[str]:
     """Return those in force: "Grad", "Jvp", "Vmap" or "Functionalize"."""
     return [interpreter.key().name for interpreter in _interpreter_stack() or ()]
+
+
+def in_backward() -> bool:
+    return _graph_task() != -1
 
 
 def has_process_group() -> bool:

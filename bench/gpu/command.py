@@ -22,8 +22,9 @@ from bench.speed import timing
 from lbd_kernels._backends.cuda import build as cuda_build
 
 # Seconds from the start by which each phase is stopped. What matters most goes first.
-DEADLINES = {"parity": 150, "BERT step timings": 300, "checks": 420, "kernel timings": 490}
-DEADLINES |= {"step timings": 545, "sanitizer": 580}
+_MODELS = "real models"
+DEADLINES = {"parity": 130, "BERT step timings": 260, "checks": 370, _MODELS: 450}
+DEADLINES |= {"kernel timings": 505, "step timings": 550, "sanitizer": 580}
 _CORES = os.cpu_count() or 1
 _PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 _PARITY = [
@@ -35,6 +36,7 @@ _CHECKS = {  # The names of tests in tests/backends/test_gpu.py hold these words
     "CUDA graphs": "graph and not compiled",
     "torch.compile": "compiled",
     "a side stream and a second GPU": "side_stream or second_gpu",
+    "attention": "attentions",
     "host syncs": "waits",
 }
 
@@ -139,6 +141,9 @@ def run(arguments: Namespace) -> None:
             script = sys.executable, "-m", "bench.gpu.timings", group, str(device)
             command = *script, arguments.preset, str(lines), *backends
             everything.append(Stage(group, command, phase=group))
+        models = "-m", "bench", "models", "--device", str(device), "--threads", "1"
+        options = "--preset", arguments.preset, "--out", str(arguments.out.resolve())
+        everything.append(Stage(_MODELS, (sys.executable, *models, *options), phase=_MODELS))
         names = report.select([stage.name for stage in everything], arguments.only)
         report.make_folder(arguments.out)
 

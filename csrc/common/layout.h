@@ -15,6 +15,9 @@ struct Layout {
   int64_t examples;
   int64_t example_stride;
   int64_t channels;  // 0 for element masks
+
+  // With channel masks: the length of one channel's area, or of one place's channels.
+  int64_t run() const { return inner == 1 ? channels : inner; }
 };
 
 }  // namespace lbd

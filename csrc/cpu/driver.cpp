@@ -25,7 +25,10 @@ struct Blocks {
     const int64_t sums = std::max({layout.features, layout.channels, biases});
     const int64_t amortised = std::min(16 * sums, numel / 16);
     size = std::max({kSmallest, numel / kMost, amortised});
-    size = (size + kChunk - 1) / kChunk * kChunk;
+    // Channel masks are drawn for a whole example, so a block takes whole ones if they are small.
+    const bool small = layout.example_stride <= 8 * size && layout.examples >= 16;
+    const int64_t unit = !layout.channels ? kChunk : small ? layout.example_stride : layout.run();
+    size = (size + unit - 1) / unit * unit;
     count = (numel + size - 1) / size;
   }
   explicit Blocks(int64_t numel) : Blocks(Layout{numel, 1, 1, 1, 1, 0}) {}
@@ -35,14 +38,22 @@ struct Blocks {
   int64_t numel, size, count;
 };
 
+// Calls body(first, last) for each thread's run of tasks.
+template <class Body>
+void share_out(const Executor& executor, int64_t tasks, Body body) {
+  if (tasks == 1) return body(0, 1);
+  const auto run = [](int64_t first, int64_t last, void* context) {
+    (*static_cast<Body*>(context))(first, last);
+  };
+  // torch catches what a task throws, and allocation is all that can fail in one.
+  if (executor.parallel_for(0, tasks, 1, run, &body) != 0) throw std::bad_alloc();
+}
+
 template <class Body>
 void for_each_block(const Executor& executor, const Blocks& blocks, Body body) {
-  if (blocks.count == 1) return body(0);
-  const auto run = [](int64_t first, int64_t last, void* context) {
-    for (int64_t block = first; block < last; ++block) (*static_cast<Body*>(context))(block);
-  };
-  // torch catches what a block throws, and allocation is all that can fail in one.
-  if (executor.parallel_for(0, blocks.count, 1, run, &body) != 0) throw std::bad_alloc();
+  share_out(executor, blocks.count, [&](int64_t first, int64_t last) {
+    for (int64_t block = first; block < last; ++block) body(block);
+  });
 }
 
 // A gradient along an axis of `count` indices, summed block by block. Each run of `stride`
@@ -59,7 +70,7 @@ class Reduction {
       widest = std::max(widest, partials_.back().width);
     }
     const int64_t lines = (widest + kChunk + 15) / 16;
-    scratch_.reset(new Line[blocks.count * lines]);
+    scratch_.reset(new CacheLine[blocks.count * lines]);
     for (int64_t block = 0; block < blocks.count; ++block) {
       partials_[block].sums = reinterpret_cast<float*>(&scratch_[block * lines]);
     }
@@ -77,12 +88,9 @@ class Reduction {
   }
 
  private:
-  struct alignas(64) Line {  // Each block's sums start on a cache line of their own.
-    float sums[16];
-  };
   int64_t count_;
   std::vector<Partial> partials_;
-  std::unique_ptr<Line[]> scratch_;
+  std::unique_ptr<CacheLine[]> scratch_;  // Each block's sums start on a line of their own.
 };
 
 // glibc maps a buffer of 32 MB or more afresh, and faulting it in 4 kB at a time takes longer
@@ -104,7 +112,17 @@ void advise_huge_pages([[maybe_unused]] void* output, [[maybe_unused]] int64_t n
 
 std::vector<float> keep_probs(const float* keep_logit, int64_t features) {
   std::vector<float> keep(features);
-  for (int64_t i = 0; i < features; ++i) keep[i] = keep_prob(keep_logit[i]);
+  // A sigmoid in float32 vectorises, and settles all but the logits near a boundary between levels.
+  for (int64_t i = 0; i < features; ++i) {
+    const float logit = keep_logit[i];
+    keep[i] = 65536.0f / (1.0f + exp_near(std::fabs(logit) < 11.0f ? -logit : 0.0f)) + 0.5f;
+  }
+  for (int64_t i = 0; i < features; ++i) {
+    const float level = float(int(keep[i]));
+    const bool settled =
+        std::fabs(keep_logit[i]) < 11.0f && std::fabs(keep[i] - level - 0.5f) < 0.47f;
+    keep[i] = settled ? level * 0x1p-16f : keep_prob(keep_logit[i]);
+  }
   return keep;
 }
 
@@ -164,6 +182,19 @@ float kl(const Executor& executor, const Kl& job) {
     sums[block] = executor.sweeps.kl(job, blocks.begin(block), blocks.end(block));
   });
   return float(std::accumulate(sums.begin(), sums.end(), 0.0));
+}
+
+void attention_forward(const Executor& executor, const Attention& job) {
+  share_out(executor, job.batch * job.heads * job.query_tiles(), [&](int64_t first, int64_t last) {
+    executor.sweeps.attention_forward(job, first, last);
+  });
+}
+
+void attention_backward(const Executor& executor, const Attention& job) {
+  const int64_t tasks = job.batch / job.batches_in_task() * job.heads;
+  share_out(executor, tasks, [&](int64_t first, int64_t last) {
+    executor.sweeps.attention_backward(job, first, last);
+  });
 }
 
 }  // namespace lbd::cpu

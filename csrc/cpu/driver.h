@@ -27,5 +27,7 @@ void backward(const Executor& executor, const Backward& job, float* grad_logit, 
 void sample_forward(const Executor& executor, const Sample& job);
 void sample_backward(const Executor& executor, const Sample& job);
 float kl(const Executor& executor, const Kl& job);
+void attention_forward(const Executor& executor, const Attention& job);
+void attention_backward(const Executor& executor, const Attention& job);
 
 }  // namespace lbd::cpu

@@ -6,6 +6,7 @@
 #include "../common/layout.h"
 #include "../common/options.h"
 #include "../common/variational.h"
+#include "attention.h"
 
 namespace lbd::cpu {
 
@@ -13,6 +14,10 @@ namespace lbd::cpu {
 constexpr int kChunk = 512;
 // Noise is drawn in batches, and prefetches are slipped into each batch in this many pieces.
 constexpr int kPieces = 8;
+
+struct alignas(64) CacheLine {
+  float floats[16];
+};
 
 struct Noise {
   uint64_t key;
@@ -94,13 +99,16 @@ struct Kl {
   float* grad_log_sigma2;
 };
 
-// begin is a multiple of kChunk. With element masks, the sweeps leave flips to the driver.
+// With element masks, begin is a multiple of kChunk, and the sweeps leave flips to the driver.
+// With channel masks, begin and end lie between runs.
 struct Sweeps {
   void (*forward)(const Forward&, int64_t begin, int64_t end);
   void (*backward)(const Backward&, int64_t begin, int64_t end, const Partials&);
   void (*sample_forward)(const Sample&, int64_t begin, int64_t end);
   void (*sample_backward)(const Sample&, int64_t begin, int64_t end);
   double (*kl)(const Kl&, int64_t begin, int64_t end);
+  void (*attention_forward)(const Attention&, int64_t first_task, int64_t last_task);
+  void (*attention_backward)(const Attention&, int64_t first_task, int64_t last_task);
 };
 
 struct Kernels {

@@ -2,6 +2,18 @@
 
 constexpr int kWidth = sizeof(Floats) / sizeof(float);
 
+LBD_INLINE Floats splat(float value) { return value - Floats{}; }
+
+LBD_INLINE float sum_of_lanes(Floats vector) {
+  float lanes[kWidth];
+  store(lanes, vector);
+  LBD_UNROLL
+  for (int half = kWidth / 2; half; half /= 2) {
+    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  }
+  return lanes[0];
+}
+
 // Prefetches a batch of floats from each address, a piece at a time.
 template <size_t kStreams>
 struct Prefetch {

@@ -10,12 +10,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "../common/activations.h"
 #include "../common/half.h"
 #include "../common/philox.h"
+#include "keep_prob.h"
 #include "kernels.h"
 
 #if defined(__x86_64__) && defined(__GNUC__)

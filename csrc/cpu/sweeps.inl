@@ -10,6 +10,9 @@
 #include "element_sweeps.inl"
 #include "channel_sweeps.inl"
 #include "variational_sweeps.inl"
+#include "matrices.inl"
+#include "attention_tiles.inl"
+#include "attention_sweeps.inl"
 
 template <bool kShared>
 auto element_sweep(const Forward& job) {
@@ -41,4 +44,5 @@ inline void backward(const Backward& job, int64_t begin, int64_t end, const Part
   sweep(job, begin, end, partials);
 }
 
-constexpr Sweeps kSweeps{forward, backward, sample_sweep<false>, sample_sweep<true>, kl_sweep};
+constexpr Sweeps kSweeps{forward, backward, sample_sweep<false>, sample_sweep<true>, kl_sweep,
+                         attention_forward, attention_backward};

@@ -10,6 +10,9 @@ is None.
 
 For sampling and the KL, tensors that go together are dense, and share a shape and strides.
 ``log_sigma2`` and the results of the KL are float32, unless the weights are float64.
+
+The CPU's backend and the reference also have ``attention``, whose operands are those that
+``_attention/launch.py`` allocates. A GPU runs torch's kernel.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,8 @@
 """The C++ kernels as a backend. Importing this fails if they were not built."""
 
 import ctypes
+import os
+import struct
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,13 +12,17 @@ import torch
 from torch import Tensor
 
 import lbd_kernels._C as native
+from lbd_kernels._attention.form import AttentionForm
 from lbd_kernels._backends import Kernel
 from lbd_kernels._dropout.form import ACTIVATIONS, ESTIMATORS, Form, Wanted
 from lbd_kernels._noise import Key
 from lbd_kernels._torch import EXTENSION_FILE
 from lbd_kernels._variational.form import Constants, KlForm, SampleForm
 
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3}
+_ATTENTION = struct.Struct(
+    "=8qd" + "Q4q" * 5 + "Q" + "Q4q" * 5 + "Qqd"
+)  # See csrc/cpu/attention.h.
 
 
 def _find_parallel_for() -> int:
@@ -43,11 +49,23 @@ def instruction_sets() -> list[str]:
     return list(native.instruction_sets())
 
 
+def _heads(tensor: Tensor | None) -> tuple[int, ...]:
+    """A dimension of size 1 gets a stride of 0, so that it broadcasts."""
+    if tensor is None:
+        return 0, 0, 0, 0, 0
+    (batch, heads, rows, _), (a, b, c, _) = tensor.shape, tensor.stride()
+    strides = a * (batch > 1), b * (heads > 1), c * (rows > 1)
+    return tensor.data_ptr(), _DTYPES[tensor.dtype], *strides
+
+
 class CpuBackend:
     """Each kernel is a function of the extension, with its leading arguments already set."""
 
     def __init__(self, instruction_set: str | None = None) -> None:
-        self.instruction_set = instruction_set or instruction_sets()[0]
+        # Follow torch if it has been told to use an older one.
+        cap = {"avx2": "avx2", "default": "portable"}.get(os.environ.get("ATEN_CPU_CAPABILITY", ""))
+        own = instruction_sets()
+        self.instruction_set = instruction_set or (cap if cap in own else None) or own[0]
         self._executor = native.instruction_sets()[self.instruction_set], _PARALLEL_FOR
 
     def _bind(self, function: Any, form: Form, *options: int) -> Any:
@@ -134,5 +152,23 @@ class CpuBackend:
                 inputs = weights[i].data_ptr(), log_sigma2s[i].data_ptr()
                 outputs = (rest[0][i].data_ptr(), rest[1][i].data_ptr()) if gradients else (0, 0)
                 sweep(size, dtype, *constants, *inputs, *outputs, kl.data_ptr(), i > 0)
+
+        return kernel
+
+    def attention(self, form: AttentionForm, backward: bool) -> Kernel:
+        function = native.attention_backward if backward else native.attention_forward
+        sweep = partial(function, *self._executor)
+
+        def kernel(key: int, logit: float, *tensors: Any) -> None:
+            query, keys, values, _, _, softmax = tensors[:6]
+            batch, heads, queries, width = query.shape
+            sizes = batch, heads, queries, keys.shape[2], width, values.shape[3]
+            fields = [*sizes, heads // keys.shape[1], form.causal, form.scale]
+            for tensor in tensors[:5]:
+                fields += _heads(tensor)
+            fields.append(softmax.data_ptr())
+            for tensor in tensors[6:11] or (None,) * 5:
+                fields += _heads(tensor)
+            sweep(_ATTENTION.pack(*fields, tensors[11].data_ptr() if backward else 0, key, logit))
 
         return kernel

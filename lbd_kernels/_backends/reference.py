@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from lbd_kernels import reference
+from lbd_kernels._attention.form import AttentionForm
 from lbd_kernels._backends import Kernel
 from lbd_kernels._dropout import composed
 from lbd_kernels._dropout.form import Form, SecondPass, Wanted
 from lbd_kernels._noise import Key, key_tensor
 from lbd_kernels._variational.form import Constants, KlForm, SampleForm
+from lbd_kernels.reference.attention import for_each_head
 
 
 def _fill(outputs: Sequence[Tensor | None], values: Sequence[Any]) -> None:
@@ -71,5 +73,33 @@ class ReferenceBackend:
                     _fill(
                         [rest[0][i], rest[1][i]], reference.kl_backward(*pair, constants=constants)
                     )
+
+        return kernel
+
+    def attention(self, form: AttentionForm, backward: bool) -> Kernel:
+        @torch.no_grad()
+        def kernel(key: int, logit: float, query: Tensor, *rest: Any) -> None:
+            keys, values, mask, output = rest[:4]
+            shape = *query.shape[:3], keys.shape[2]
+            u = reference.attention_uniforms(key_tensor(key, form.device), shape)
+            keep_logit = query.new_full((), logit, dtype=torch.float32)
+            operands = (
+                query,
+                for_each_head(keys, query),
+                for_each_head(values, query),
+                keep_logit,
+                u,
+            )
+            options: Any = {"scale": form.scale, "mask": mask, "causal": form.causal}
+            if not backward:
+                output.copy_(reference.attention_forward(*operands, **options))
+                return
+            *first, by_scores, by_logit = reference.attention_backward(
+                rest[5], *operands, **options
+            )
+            _fill(rest[6:9], first)
+            if rest[9] is not None:
+                rest[9].copy_(by_scores.sum_to_size(rest[9].shape))
+            rest[10].zero_()[0, 0] = by_logit
 
         return kernel

@@ -27,7 +27,7 @@ from lbd_kernels._torch import bare_apply, version_of
 def _save(ctx: Any, call: Call, plan: Plan | None) -> None:
     form, logit, bias, version = call.form, call.keep_logit, call.bias, None
     needs_x = form.activation is not None
-    if type(logit) is not float:
+    if not isinstance(logit, float):
         logit = savable(logit)
         version, needs_x = version_of(logit), needs_x or ctx.needs_input_grad[1]
     saves = needs_x or bias is not None
@@ -35,6 +35,14 @@ def _save(ctx: Any, call: Call, plan: Plan | None) -> None:
         x = savable(call.x) if needs_x else None
         ctx.save_for_backward(x, None if bias is None else savable(bias))
     ctx.call = form, plan, call.key, logit, version, call.estimator, saves
+
+
+def require_unchanged(logit: Any, version: int | None) -> None:
+    if version is not None and version_of(logit) != version:
+        raise RuntimeError(
+            "keep_logit has been modified by an inplace operation since the forward pass, so "
+            "backward cannot draw the same mask. Call backward() before the optimiser's step."
+        )
 
 
 def _backward(
@@ -45,11 +53,7 @@ def _backward(
     x, bias = ctx.saved_tensors if saves else (None, None)
     wants_x, wants_logit, wants_bias, wants_residual = ctx.needs_input_grad[:4]
     grad_residual = _gate.densified(grad_y) if wants_residual and grad_y is not None else None
-    if version is not None and version_of(logit) != version:
-        raise RuntimeError(
-            "keep_logit has been modified by an inplace operation since the forward pass, so "
-            "backward cannot draw the same mask. Call backward() before the optimiser's step."
-        )
+    require_unchanged(logit, version)
     if has_token and grad_token is None:
         estimator = "one-pass"
     if grad_y is None:  # The loss depends on the mask, but through no differentiable path.
@@ -122,7 +126,7 @@ def _differentiable_gradients(
     """The backward under ``create_graph``."""
     grad_x = grad_logit = grad_bias = None
     if wanted[0] or wanted[2]:
-        grad_x = _masked_again(form.mask_only(), key, logit, grad_y)
+        grad_x = masked_again(form.mask_only(), key, logit, grad_y)
         if bias is not None:
             bias = bias.view([-1 if d == form.bias_dim else 1 for d in range(grad_y.dim())])
         if form.activation is not None:
@@ -136,14 +140,14 @@ def _differentiable_gradients(
         flat_bias = None if bias is None else bias.flatten()
         with torch.no_grad():
             value = _gradients(form, key, logit, grad_y, x, flat_bias, grad_token, only_logit)[1]
-        grad_logit = _Final.apply(value, logit, grad_y, x, bias, grad_token)
+        grad_logit = composed.final(value, logit, grad_y, x, bias, grad_token)
     return grad_x if wanted[0] else None, grad_logit, grad_bias
 
 
 _gelu_backward = torch.ops.aten.gelu_backward
 
 
-def _masked_again(form: Form, key: Key, logit: Any, x: Tensor) -> Tensor:
+def masked_again(form: Form, key: Key, logit: Any, x: Tensor) -> Tensor:
     way = route(x, logit, key)
     if way == _gate.REGISTERED:
         return RegisteredCall(form, key, logit, x, None, None, "one-pass").masked()
@@ -157,15 +161,6 @@ def _masked_again(form: Form, key: Key, logit: Any, x: Tensor) -> Tensor:
         except _gate.Wrapped:
             pass
     return composed.new_call(form, key, logit, x, None, None, "one-pass").masked()
-
-
-class _Final(Function):
-    """The logits' gradient under ``create_graph``: usable, but an error to differentiate."""
-
-    generate_vmap_rule = True
-    forward = staticmethod(lambda value, *sources: value.clone())
-    setup_context = staticmethod(lambda ctx, inputs, output: None)
-    backward = staticmethod(composed.refuse_second_derivative)
 
 
 # These take ctx in forward: the setup_context form is much slower to call.

@@ -9,6 +9,8 @@ from lbd_kernels._noise import Key
 class Call:
     """Every method uses the same noise. ``keep_logit`` is a float, or flat and in memory order."""
 
+    can_redraw = True  # For ``redrawing_linear``.
+
     def __init__(
         self,
         form: Form,

@@ -142,11 +142,23 @@ def pick_flips(form: Form, x: Tensor, bias: Tensor | None, draws: Tensor) -> tup
     return entries, weights * factors.masked_fill(idle, 1)
 
 
-def refuse_second_derivative(*args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_second_derivative(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
         "The gradient of a dropout's logits cannot itself be differentiated. "
         "Detach it, or leave the rates out of the second-order term."
     )
+
+
+class _Final(Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda value, *sources: value.clone())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(_refuse_second_derivative)
+
+
+def final(gradient: Any, *sources: Any) -> Tensor:
+    """Return a logit's gradient under ``create_graph``: usable, but an error to differentiate."""
+    return _Final.apply(gradient, *sources)
 
 
 class _One(Function):
@@ -155,7 +167,7 @@ class _One(Function):
     generate_vmap_rule = True
     forward = staticmethod(lambda logit: torch.ones_like(logit))
     setup_context = staticmethod(lambda ctx, inputs, output: None)
-    backward = jvp = staticmethod(refuse_second_derivative)
+    backward = jvp = staticmethod(_refuse_second_derivative)
 
 
 class _Zero(Function):
@@ -186,6 +198,11 @@ def _zero(logits: Tensor) -> Tensor:
         if "Functionalize" not in transforms or derivatives > 1:
             return _Zero.apply(logits)
     return logits - logits.detach()
+
+
+def with_estimator(m: Tensor, k: Tensor, logits: Tensor, estimator: str) -> Tensor:
+    """Add to a mask a term of zero, whose derivative by the logits is the estimator's."""
+    return m + bernoulli.g_factor(estimator, m, k) * _zero(logits.clamp(-1e30, 1e30))
 
 
 class _WithToken(Function):
@@ -233,15 +250,14 @@ class _WithToken(Function):
 
 
 class ComposedCall(Call):
+    can_redraw = False
     u: Tensor
     k: Tensor
 
     def masked(self) -> Tensor:
         m = (self.u < self.k) / self.k
         if isinstance(self.keep_logit, Tensor):
-            # A term of zero, whose derivative by the logits is the estimator's.
-            logits = _logits(self.keep_logit, self.form).clamp(-1e30, 1e30)
-            m = m + bernoulli.g_factor(self.estimator, m, self.k) * _zero(logits)
+            m = with_estimator(m, self.k, _logits(self.keep_logit, self.form), self.estimator)
         return apply(self.form, m, self.x, self.bias, self.residual)
 
     def with_token(self) -> tuple[Tensor, Tensor]:

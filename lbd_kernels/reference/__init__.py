@@ -1,5 +1,10 @@
 """The executable specification: pure PyTorch that every kernel is held against."""
 
+from lbd_kernels.reference.attention import (
+    attention_backward,
+    attention_forward,
+    attention_uniforms,
+)
 from lbd_kernels.reference.bernoulli import dropout_backward, dropout_forward, keep_prob
 from lbd_kernels.reference.philox import normals, philox4x32, uniforms
 from lbd_kernels.reference.variational import (
@@ -10,6 +15,9 @@ from lbd_kernels.reference.variational import (
 )
 
 __all__ = [
+    "attention_backward",
+    "attention_forward",
+    "attention_uniforms",
     "dropout_backward",
     "dropout_forward",
     "keep_prob",

@@ -11,6 +11,7 @@ from lbd._layers.bernoulli import (
     LearnableDropout2d,
     LearnableDropout3d,
 )
+from lbd._layers.drop_path import LearnableDropPath
 from lbd._layers.variational import VariationalConv1d, VariationalConv2d, VariationalLinear
 from lbd._objective.arm import arm_loss
 from lbd._objective.kl import kl_divergence
@@ -19,9 +20,11 @@ from lbd._prediction.predict import mc_predict
 from lbd._pruning.inputs import skip_unused_inputs
 from lbd._pruning.prune import prune, sparsity
 from lbd._pruning.storage import load_pruned, save_pruned
+from lbd._speed.compare import compare_speed
 from lbd._tuning.tuner import RateTuner
 
 __all__ = [
+    "LearnableDropPath",
     "LearnableDropout",
     "LearnableDropout1d",
     "LearnableDropout2d",
@@ -33,6 +36,7 @@ __all__ = [
     "arm_loss",
     "backend",
     "baselines",
+    "compare_speed",
     "convert",
     "functional",
     "integrations",

@@ -12,22 +12,35 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from lbd._common.losses import check_type, misfit
+from lbd._common.modules import check_number
 from lbd._common.uncompiled import uncompiled
 from lbd._layers import fusion, passes
-from lbd_kernels import Fused, Recipient, attach_gap, check_input, is_token, prepare_dropout
+from lbd_kernels import (
+    Fused,
+    Recipient,
+    attach_gap,
+    attention,
+    check_input,
+    is_token,
+    prepare_dropout,
+)
 
-__all__ = ["dropout", "dropout_pair", "pair_loss"]
+__all__ = ["dropout", "dropout_pair", "pair_loss", "scaled_dot_product_attention"]
 
 
-def _logit_shape(x: Tensor, keep_logit: Tensor, channels: bool) -> tuple[int, ...]:
-    """Check the arguments, and return the logits' shape as it broadcasts against ``x``."""
-    check_input(x)
+def _check_logit(keep_logit: object) -> None:
     if not isinstance(keep_logit, Tensor) or not keep_logit.is_floating_point():
         kind = keep_logit.dtype if isinstance(keep_logit, Tensor) else type(keep_logit).__name__
         raise TypeError(
             f"keep_logit must be a floating-point tensor, but got {kind}. "
             "For a drop rate p, pass torch.logit(torch.tensor(1 - p))."
         )
+
+
+def _logit_shape(x: Tensor, keep_logit: Tensor, channels: bool) -> tuple[int, ...]:
+    """Check the arguments, and return the logits' shape as it broadcasts against ``x``."""
+    check_input(x)
+    _check_logit(keep_logit)
     if channels and x.dim() < 2:
         raise ValueError(
             f"Channel masks need an input shaped (N, C, ...), but got {tuple(x.shape)}. "
@@ -196,3 +209,66 @@ def pair_loss(losses: Tensor, antithetic_losses: Tensor, tokens: Sequence[Tensor
             f"{tuple(antithetic_losses.shape)} from the other. Reduce both in the same way."
         )
     return attach_gap(losses, antithetic_losses, [*map(Recipient, tokens)])
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    keep_logit: Tensor | None = None,
+) -> Tensor:
+    """As torch's function of this name, with dropout that costs little on a CPU and can be learned.
+
+    On a CPU one kernel does it all, and stores neither the attention weights nor their mask. With
+    no dropout, in float64 or on a GPU, torch's own function runs. As there, dropout applies
+    whenever a rate is given, so give none in ``eval()``.
+
+    Args:
+        query: Shaped ``(..., heads, L, E)``.
+        key: Shaped ``(..., heads, S, E)``.
+        value: Shaped ``(..., heads, S, V)``.
+        attn_mask: Broadcasts to ``(..., heads, L, S)``. Booleans say which keys a query sees.
+            Floats are added to the scores, and may train. A query that sees none gets zeros.
+        dropout_p: A fixed chance of dropping each weight.
+        is_causal: Query ``i`` sees no key after key ``i``.
+        scale: The factor of the scores. The default is ``1 / sqrt(E)``.
+        enable_gqa: The key and value may have fewer heads, which divide the query's.
+        keep_logit: In place of ``dropout_p``, one logit for a rate that trains. It gets the
+            one-pass gradient, inside :func:`lbd.arm_loss` too. On a GPU that costs a second
+            forward pass, and reading the logit waits for its device.
+
+    Example:
+        >>> x, keep_logit = torch.randn(2, 4, 10, 8), torch.tensor(2.0, requires_grad=True)
+        >>> output = scaled_dot_product_attention(x, x, x, is_causal=True, keep_logit=keep_logit)
+        >>> output.square().mean().backward()
+        >>> output.shape, keep_logit.grad.shape
+        (torch.Size([2, 4, 10, 8]), torch.Size([]))
+    """
+    operands = query, key, value, attn_mask
+    for operand in (*operands, keep_logit):
+        if isinstance(operand, Proxy):
+            options = {"scale": scale, "enable_gqa": enable_gqa, "keep_logit": keep_logit}
+            call = scaled_dot_product_attention, (*operands, dropout_p, is_causal), options
+            return operand.tracer.create_proxy("call_function", *call)  # type: ignore[return-value]
+    for name, operand in zip(("query", "key", "value", "attn_mask"), operands, strict=True):
+        if not isinstance(operand, Tensor) and (operand is not None or name != "attn_mask"):
+            raise TypeError(f"{name} must be a tensor, but got {type(operand).__name__}. Pass one.")
+    if type(dropout_p) is not float:
+        dropout_p = check_number("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is a chance: it must be in [0, 1], not {dropout_p}.")
+    if keep_logit is None:
+        return attention(*operands, dropout_p, None, is_causal, scale, enable_gqa)
+    _check_logit(keep_logit)
+    if dropout_p or keep_logit.numel() != 1:
+        raise ValueError(
+            f"Attention has one rate, but got dropout_p={dropout_p} and a keep_logit of shape "
+            f"{tuple(keep_logit.shape)}. Pass dropout_p alone, or a keep_logit with one element."
+        )
+    return attention(*operands, None, keep_logit, is_causal, scale, enable_gqa)

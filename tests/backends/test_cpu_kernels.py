@@ -53,3 +53,11 @@ def test_more_than_2_to_the_31_elements(channels):
     if lbd.backend("cpu") != "cpu":
         pytest.skip("the C++ kernels are not built")
     assert_the_last_rows(2**11 + 3, channels)
+
+
+def test_the_kernels_follow_torchs_cap_on_the_instruction_set(monkeypatch):
+    cpu = pytest.importorskip("lbd_kernels._backends.cpu", exc_type=ImportError)
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    assert cpu.CpuBackend().instruction_set == "portable"
+    monkeypatch.delenv("ATEN_CPU_CAPABILITY")
+    assert cpu.CpuBackend().instruction_set == cpu.instruction_sets()[0]

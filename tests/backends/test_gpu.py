@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import lbd
+from lbd._layers.attention import AttentionDropout
 from lbd_kernels import reference, sample
 from tests.backends.test_cuda_kernels import run_each_kernel
 from tests.kernels.parity import assert_the_last_rows, next_key, nonzero
@@ -234,3 +235,20 @@ def test_after_its_first_step_training_never_waits(gpu, estimator):
 
 def test_every_kernel(gpu):
     run_each_kernel(gpu)
+
+
+@pytest.mark.parametrize("learn", [False, True])
+def test_attentions_backward_matches_its_forward(gpu, learn):
+    """With identity matrices for values, the output shows each weight and its mask."""
+    layer = AttentionDropout(0.25, learn=learn, device=gpu)
+    q, k, upstream = torch.randn(3, 4, 2, 64, 64, device=gpu)
+    v = torch.eye(64, device=gpu).repeat(4, 2, 1, 1).requires_grad_()
+    y = layer(torch.nn.functional.scaled_dot_product_attention, q, k, v)
+    y.backward(upstream)
+    weights, near = (q @ k.mT / 8).softmax(-1), {"rtol": 1e-2, "atol": 1e-3}
+    assert (y == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    torch.testing.assert_close(y, weights * (y != 0) / 0.75, **near)
+    torch.testing.assert_close(v.grad, y.mT @ upstream, **near)
+    if learn:
+        expected = (upstream * (weights - y)).sum() / 2
+        torch.testing.assert_close(layer.keep_logit.grad[0], expected, rtol=1e-2, atol=0.02)

@@ -69,7 +69,9 @@ def test_a_stage_that_hangs_is_ended_with_its_workers(tmp_path):
 def test_parity_and_whole_steps_go_first_and_the_sanitizer_last():
     phases = [*command.DEADLINES]
     assert [*command.DEADLINES.values()] == sorted(command.DEADLINES.values())
-    assert {stage.phase for stage in command.checks(True)} | timings.GROUPS.keys() == set(phases)
+    assert {stage.phase for stage in command.checks(True)} | {*timings.GROUPS, "real models"} == {
+        *phases
+    }
     assert [*phases[:2], phases[-1]] == ["parity", "BERT step timings", "sanitizer"]
 
 

@@ -165,10 +165,18 @@ def test_what_is_skipped_and_why():
     class Own(nn.Dropout):
         pass
 
+    class Number(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.drop_rate = 0.5
+
+        def forward(self, x):
+            return torch.dropout(x, self.drop_rate, self.training)
+
     model = nn.Sequential(
         *(Own(), nn.AlphaDropout(), nn.Dropout(1), lbd.LearnableDropout(learn=False), nn.Dropout()),
         *(parametrizations.weight_norm(nn.Linear(2, 2)), nn.utils.spectral_norm(nn.Linear(2, 2))),
-        *(nn.Conv3d(1, 1, 1), nn.LazyLinear(2), nn.Linear(2, 2), nn.LSTM(2, 2, 2, dropout=0.5)),
+        *(nn.Conv3d(1, 1, 1), nn.LazyLinear(2), nn.Linear(2, 2), Number()),
     )
     reasons = lbd.convert(model, "learnable").skipped | lbd.convert(model, "variational").skipped
     words = ["Own", "AlphaDropout", "rate is 1", "revert first", "parametrised", "hook", "Conv3d"]

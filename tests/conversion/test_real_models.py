@@ -97,11 +97,13 @@ def test_a_models_whole_life(case, how, tmp_path):
     assert list(model.state_dict()) == list(plain.state_dict())
 
 
-def test_attention_dropout_stays_stock_unless_it_is_seen_to_be_called():
-    name, inputs = "bert.encoder.layer.0.attention.self.dropout", models.text()
-    assert "reads its .p" in lbd.convert(models.bert(), "learnable").skipped[name]
-    report = lbd.convert(models.bert(), "learnable", example_inputs=inputs)
-    assert "did not call it" in report.skipped[name]
+def test_a_layer_that_only_holds_attentions_rate_stays_stock_unless_it_is_seen_to_be_called():
+    owner, inputs = "bert.encoder.layer.0.attention.self", models.text()
+    for example in (None, inputs):
+        report = lbd.convert(model := models.bert(), "learnable", example_inputs=example)
+        assert "learn=False" in report.converted[f"{owner}.attention_call_0"]
+        assert not report.skipped
+        assert type(model.get_submodule(owner).dropout) is torch.nn.Dropout
 
     model = models.gpt2(reorder_and_upcast_attn=True, attn_implementation="eager")
     report = lbd.convert(model, "learnable", example_inputs=inputs, per_feature=True)
@@ -109,12 +111,7 @@ def test_attention_dropout_stays_stock_unless_it_is_seen_to_be_called():
     assert type(model.transformer.h[0].attn.attn_dropout.p) is float
 
 
-def test_rates_that_stay_numbers_are_reported():
-    assert "encoder.block.0.layer.0.SelfAttention.dropout" in (
-        lbd.convert(models.t5(), "learnable").skipped
-    )
-    report = lbd.convert(models.transformer(True), "learnable")
-    assert "a number" in report.skipped["encoder.layers.0.self_attn.dropout"]
+def test_projections_that_are_never_called_are_reported():
     report = lbd.convert(models.transformer(True), "variational")
     assert "does not call it" in report.skipped["encoder.layers.0.self_attn.out_proj"]
 

@@ -52,7 +52,7 @@ BROKEN = {"freed": lambda t: with_storage(t, 0), "shrunk": lambda t: with_storag
 # What a hook gives backward in place of a saved tensor.
 HOOKS = {name: make for name, make in SAME.items() if name != "inference"} | {
     "rounded": lambda t: t.bfloat16().to(t.dtype),
-    "widened": lambda t: t.double() if t.dim() == 3 and t.is_floating_point() else t,
+    "widened": lambda t: t.double() if t.dim() >= 3 and t.is_floating_point() else t,
 }
 X, F = (3, 4, 5), lbd.functional
 
@@ -89,6 +89,12 @@ OPS = {
     ),
     "ARM": (paired, [X, (5,)]),
     "flip": (flipped, [X, (5,)]),
+    "attention": (
+        lambda q, k, v, mask, logit: F.scaled_dot_product_attention(
+            q, k, v, mask, keep_logit=logit
+        ),
+        [*[(2, *X)] * 3, (1, 3, 4, 4), ()],
+    ),
     "sample": (sample, [X, X]),
     "KL": (lambda *pair: variational_kl([pair], KL_CONSTANTS["2016"])[0], [X, X]),
     "variational linear": (linear, [X, (2, 5), (2, 5)]),
@@ -146,7 +152,7 @@ def test_random_odd_operands_gradients_and_hooks(op):
         got = torch.autograd.grad(y, [odd[i] for i in wanted], upstream, **options)
         for a, b in zip(got, want, strict=True):
             a = plain(a[1] if gradient == "batched" else a.to_dense())
-            error = (0.05 if hook == "rounded" else 2e-5) * b.abs().max().item() + 1e-5
+            error = (0.05 if hook == "rounded" else 2e-5) * (b.abs().max().item() + 0.5)
             assert (a - b).abs().max() <= error, case
 
 

@@ -123,6 +123,13 @@ def test_logits_next_to_a_rounding_boundary_give_one_mask_everywhere(device):
     assert (scale > 0).float().mean() > 0.6
 
 
+def test_every_level_starts_at_the_same_logit_everywhere(quick_device):
+    upper = level_boundaries()[32768:].to(quick_device)
+    for logit in (upper, upper.nextafter(upper - 1), upper + 3e-6, upper - 3e-6):
+        y, antithetic, _ = lbd.functional.dropout_pair(torch.ones_like(logit), logit)
+        assert torch.equal(torch.maximum(y, antithetic), 1 / reference.keep_prob(logit))
+
+
 def test_the_gpus_table_has_every_boundary_between_two_levels():
     boundaries, levels = level_boundaries()[1:-1], torch.arange(1, 65535)
     below = boundaries.nextafter(torch.tensor(-torch.inf))

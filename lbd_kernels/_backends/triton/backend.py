@@ -50,7 +50,7 @@ def _channel_tiling(form: Form) -> tuple[int, dict[str, Any]]:
     area = layout.example_stride // layout.channels
     last = layout.inner == 1
     row = layout.channels if last else area
-    innermost = min(max(tiling.power_of_two(row), 16), TILE // 4)
+    innermost = min(max(tiling.power_of_two(row), 16), TILE if layout.channels == 1 else TILE // 4)
     if not last and row % GROUP and row < 64:  # Short runs need fewer shuffles for their sums.
         innermost = 16
     tile_channels = innermost if last else TILE // innermost

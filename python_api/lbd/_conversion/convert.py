@@ -1,5 +1,6 @@
 """``convert``: choosing the sites, and the layer for each."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,10 +13,12 @@ from lbd._conversion.install import check_model, install_dropout, install_variat
 from lbd._conversion.observe import observe
 from lbd._conversion.report import ConversionReport
 from lbd._conversion.sites import (
+    FAMILIES,
     Site,
     block_split_ties,
     dropout_sites,
     open_sites,
+    rate_holders,
     variational_sites,
 )
 from lbd._conversion.tree import Selector, Tree, selectors
@@ -70,13 +73,29 @@ def _dims(tree: Tree, option: str, value: Any, sites: list[Site]) -> dict[str, i
     return tree.assign(option, values, [site.name for site in sites])
 
 
-def _set_rates(sites: list[Site], p: float | None, learn: bool) -> None:
+def _learning(sites: list[Site], to: str, learn: Any) -> set[str]:
+    """Return the names of the sites whose rates are to train."""
+    if learn is None:
+        return {site.name for site in sites if to == "learnable" and site.learns_by_default}
+    known = ["dropout", *FAMILIES.values()]
+    words = list(learn) if isinstance(learn, Iterable) and not isinstance(learn, str) else [learn]
+    if not words or any(word not in (*known, "all") for word in words):
+        raise ValueError(
+            f"learn must be {', '.join(map(repr, known))}, a list of those, or 'all', but got "
+            f"{learn!r}."
+        )
+    return {site.name for site in sites if site.family in words or "all" in words}
+
+
+def _set_rates(sites: list[Site], p: float | None, learning: set[str]) -> None:
     for site in open_sites(sites):
-        if p is not None and site.origin != "inserted":
+        takes_p = site.learns_by_default or site.name in learning
+        if p is not None and takes_p and site.origin != "inserted":
             site.p = p
         if site.p == 0:
-            site.obstacle = "its rate is 0. Pass p to start it from another"
-        elif site.p == 1 and learn:
+            cure = "p" if takes_p else f'p and learn="{site.family}"'
+            site.obstacle = f"its rate is 0. Pass {cure} to start it from another"
+        elif site.p == 1 and site.name in learning:
             site.obstacle = "its rate is 1, which cannot be learned"
 
 
@@ -97,13 +116,13 @@ def _describe(layer: nn.Module, *notes: str) -> str:
     return "; ".join(filter(None, [f"{type(layer).__name__}({layer.extra_repr()})", *notes]))
 
 
-def _sort_out_present(tree: Tree, sites: list[Site], to: str) -> dict[str, str]:
+def _sort_out_present(tree: Tree, sites: list[Site], to: str, learning: set[str]) -> dict[str, str]:
     """Return the layers that already are what was asked for, and block the other lbd layers."""
     done = {}
     for site in sites:
         if site.present:
             layer = tree.modules[site.name]
-            if to == "variational" or (layer.keep_logit is not None) == (to == "learnable"):
+            if to == "variational" or (layer.keep_logit is not None) == (site.name in learning):
                 done[site.name] = _describe(layer, "it was already")
             else:
                 site.obstacle = "it is an lbd layer of the other kind. Call lbd.revert first"
@@ -126,10 +145,27 @@ def _convert_dropout(
         "batch_dim": batch_dim if site.kind is nn.Dropout or batch_dim is None else 0,
         **({"device": inputs[0].device} if inputs else {}),
     }
+    if site.family in ("attention", "recurrent"):  # Their functions fix where the examples lie.
+        own["batch_dim"] = tree.default_batch_dim(site.name) if site.family == "recurrent" else 0
+        own["batch_dim"] = None if batch_dim is None else own["batch_dim"]
     layer = install_dropout(tree, site, {**options, **features, **own})
     if inputs and layer.keep_logit is not None and not features:
         layer._set_width(max(default_width(site, x) for x in inputs))  # In case a step skips it.
-    return _describe(layer, "in place of F.dropout" if site.origin == "call" else "", note)
+    return _describe(
+        layer, "in place of F.dropout" * (site.origin == "call" and site.family == "dropout"), note
+    )
+
+
+def _report_nothing_learns(model: nn.Module, learn: Any, sites: list[Site]) -> None:
+    there = sorted({site.family for site in sites if not site.obstacle})
+    message = (
+        f"convert found no rate to learn in this {type(model).__name__}"
+        f"{'' if learn is None else f' for learn={learn!r}'}. Pass learn={there}, for the kinds of "
+        "site that it has, or give p if the others' rates are 0."
+    )
+    if learn is not None:
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=3)
 
 
 def _nothing_found(model: nn.Module, to: str, skipped: dict[str, str]) -> ValueError:
@@ -152,6 +188,7 @@ def convert(
     model: nn.Module,
     to: str,
     *,
+    learn: str | Iterable[str] | None = None,
     example_inputs: Any = None,
     include: Selector | Iterable[Selector] | None = None,
     exclude: Selector | Iterable[Selector] | None = None,
@@ -173,8 +210,12 @@ def convert(
 
     Args:
         model: Any module.
-        to: ``"learnable"`` or ``"frozen"`` converts dropout layers and the ``F.dropout`` calls in
-            modules' methods. ``"variational"`` converts linear and convolution layers.
+        to: ``"learnable"`` or ``"frozen"`` converts dropout layers, the ``F.dropout`` calls in
+            modules' methods, stochastic depth, and the dropout inside attention and recurrent
+            layers. ``"variational"`` converts linear and convolution layers.
+        learn: With ``"learnable"``, the kinds of site whose rates train: ``"dropout"``,
+            ``"attention"``, ``"drop_path"``, ``"recurrent"``, a list of them, or ``"all"``. The
+            rest are frozen. The default is dropout, except where a call's rate is from a list.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments to run the
             model on, leaving no trace. They show which sites are called. Without them, a site is
             skipped if the model's code suggests that it is not.
@@ -182,8 +223,8 @@ def convert(
         exclude: Leave these modules alone.
         insert: Adds dropout after modules. It maps each to a rate, or to a stock layer such as
             ``nn.Dropout2d(0.1)``.
-        p: The rate to start all existing sites from. By default each keeps its own, and those at 0
-            are skipped.
+        p: The rate to start existing dropout from, and any other kind that is in ``learn``. By
+            default each site keeps its own, and those at 0 are skipped.
         per_feature: Learn a rate for each feature, and not one per site. Needs ``example_inputs``.
         batch_dim: The layers' ``batch_dim``, or a dict from modules to theirs. By default it is 1
             in torch's sequence-first layers and 0 elsewhere.
@@ -205,6 +246,7 @@ def convert(
     """
     check_model("convert", model)
     given = {
+        "learn": learn is not None,
         "insert": insert is not None,
         "p": p is not None,
         "per_feature": bool(per_feature),
@@ -227,9 +269,10 @@ def convert(
     _select(tree, sites, include, exclude)
     batch_dims = _dims(tree, "batch_dim", batch_dim, sites)
     feature_dims = _dims(tree, "feature_dim", feature_dim, sites)
-    converted = _sort_out_present(tree, sites, to)
+    learning = _learning(sites, to, learn)
+    converted = _sort_out_present(tree, sites, to, learning)
     if to != "variational":
-        _set_rates(sites, p, to == "learnable")
+        _set_rates(sites, p, learning)
     seen = _block_uncalled(model, sites, example_inputs)
     if to == "variational":
         block_split_ties(tree, sites)
@@ -239,6 +282,8 @@ def convert(
     )
     if not chosen and not converted:
         raise _nothing_found(model, to, skipped)
+    if to == "learnable" and not learning - skipped.keys():
+        _report_nothing_learns(model, learn, sites)
 
     with swap.all_or_nothing(model):
         if to == "variational":
@@ -246,12 +291,14 @@ def convert(
             converted |= {site.name: _describe(tree.modules[site.name]) for site in chosen}
         else:
             for site in chosen:
+                learns = site.name in learning
                 converted[site.name] = _convert_dropout(
                     tree,
                     site,
                     seen.get(site.name, []),
-                    {**options, "learn": to == "learnable"},
+                    {**options, "learn": True} if learns else {"learn": False},
                     batch_dims.get(site.name, tree.default_batch_dim(site.name)),
-                    feature_dims.get(site.name, _AUTOMATIC) if per_feature else None,
+                    feature_dims.get(site.name, _AUTOMATIC) if per_feature and learns else None,
                 )
-    return ConversionReport(converted, skipped)
+    holders = rate_holders(tree)
+    return ConversionReport(converted, {k: why for k, why in skipped.items() if k not in holders})

@@ -13,7 +13,7 @@ from lbd_kernels import torch_private
 
 class Input(NamedTuple):
     shape: tuple[int, ...]
-    device: torch.device
+    device: torch.device | None
     feature_dim: int | None  # None if nothing shows it
 
 
@@ -35,7 +35,9 @@ def input_feature_dim(
 
 def default_width(site: Site, x: Input) -> int:
     """Return the number of features that a layer with the default options would count."""
-    if site.kind is nn.Dropout:
+    if site.family == "drop_path":
+        return 1
+    if issubclass(site.kind, nn.Dropout):
         return x.shape[-1] if x.shape else 1
     unbatched = (site.kind, len(x.shape)) in ((nn.Dropout1d, 2), (nn.Dropout3d, 4))
     return x.shape[0 if unbatched else 1]
@@ -48,6 +50,8 @@ def per_feature_options(
 
     ``chosen`` is the features' dimension, or "auto".
     """
+    if site.family != "dropout":
+        return {}, "one rate, as for every site of its kind"
     if site.kind is not nn.Dropout:
         widths, options = {default_width(site, x) for x in inputs}, {}
     else:

@@ -27,10 +27,10 @@ def install_dropout(tree: Tree, site: Site, options: dict[str, Any]) -> Bernoull
     if site.origin == "module":
         layer: Any = tree.modules[site.name]
     else:
-        owner, _, attribute = site.name.rpartition(".")
-        layer = site.kind()
-        swap.attach(tree.modules[owner], attribute, layer)
+        layer = swap.attach_site(tree.modules[""], site.name, site.kind, site.listed)
     swap.to_bernoulli(layer, site.origin, {"device": tree.device(site.name), **options})
+    for holder in tree.ancestors(site.name)[1:2]:
+        swap.pair_for_lora(layer, swap.lora_product(holder, site.name.rpartition(".")[2], layer))
     return layer
 
 

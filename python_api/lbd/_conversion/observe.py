@@ -12,6 +12,7 @@ from lbd._conversion import swap
 from lbd._conversion.features import Input, input_feature_dim, output_feature_dim
 from lbd._conversion.sites import Site
 from lbd._conversion.tree import Tree
+from lbd._layers.inner import InnerDropout
 from lbd_kernels import torch_private
 
 
@@ -37,6 +38,7 @@ def observe(model: nn.Module, sites: list[Site], example_inputs: Any) -> dict[st
         if isinstance(output, Tensor):
             outputs.append((tuple(output.shape), dim))
 
+    inner: dict[str, InnerDropout] = {}  # These note for themselves what they have masked.
     restore, tree = swap.snapshot(model), Tree(model)
     try:
         for module in tree.names:
@@ -44,16 +46,20 @@ def observe(model: nn.Module, sites: list[Site], example_inputs: Any) -> dict[st
                 module.register_forward_hook(functools.partial(note_output, dim))
         for site in sites:
             if site.origin != "module":
-                owner, _, attribute = site.name.rpartition(".")
-                swap.attach(tree.modules[owner], attribute, site.kind(0.0))
-            hook = functools.partial(note_input, site.name)
-            model.get_submodule(site.name).register_forward_pre_hook(hook, with_kwargs=True)
+                swap.attach_site(model, site.name, site.kind, site.listed)
+            layer = model.get_submodule(site.name)
+            if isinstance(layer, InnerDropout):
+                layer.p, inner[site.name] = 0.5, layer
+            else:
+                hook = functools.partial(note_input, site.name)
+                layer.register_forward_pre_hook(hook, with_kwargs=True)
         args, kwargs = _arguments(example_inputs)
         # Training can take other branches than eval(), but can also skip layers at random.
         # BatchNorm would refuse to train on one example, and lbd's layers would count features.
         for training in (True, False):
             still = torch_private.AnyBatchNorm, *swap.DROPOUTS
             flags = {m: training and not isinstance(m, still) for m in model.modules()}
+            flags |= dict.fromkeys(inner.values(), training)
             with traceless(list(flags)), modes(flags), no_fast_path(), eagerly():
                 model(*args, **kwargs)
     except Exception as error:
@@ -63,4 +69,7 @@ def observe(model: nn.Module, sites: list[Site], example_inputs: Any) -> dict[st
         ) from error
     finally:
         restore()
+    for name, layer in inner.items():
+        if layer._width[0]:
+            seen[name].append(Input((layer._width[0],), tree.device(name), None))
     return seen

@@ -1,5 +1,7 @@
 """``revert``."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,7 @@ from lbd._common.modules import name_in
 from lbd._conversion import swap
 from lbd._conversion.install import check_model
 from lbd._conversion.report import ConversionReport
+from lbd._conversion.sites import FAMILIES
 from lbd._conversion.tree import Tree
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.variational import TransposedVariationalLinear, VariationalLayer
@@ -14,7 +17,7 @@ from lbd._layers.variational import TransposedVariationalLinear, VariationalLaye
 
 def _check_revertible(model: nn.Module, layer: nn.Module) -> None:
     swap.refuse_operands(model, layer)
-    known = type(layer) in (*swap.STOCK, TransposedVariationalLinear)
+    known = type(layer) in (*swap.STOCK, *FAMILIES, TransposedVariationalLinear)
     hooked = isinstance(layer, VariationalLayer) and "weight" not in layer._parameters
     if not known or hooked or "forward" in vars(layer):
         raise TypeError(
@@ -40,13 +43,35 @@ def _pruned_weights(model: nn.Module) -> dict[Tensor, Tensor]:
     return masks
 
 
+def revert_layers(model: nn.Module, kinds: Any) -> dict[str, str]:
+    """Make stock layers of these kinds, and say what each has become. No tensor changes."""
+    tree, done = Tree(model), {}
+    layers = [m for m in tree.names if isinstance(m, kinds)]
+    for layer in layers:
+        _check_revertible(model, layer)
+    with swap.all_or_nothing(model):
+        for layer in layers:
+            name, origin = tree.names[layer][0], getattr(layer, "_origin", None)
+            if name and origin in ("call", "inserted"):
+                own = "the model's own call" if type(layer) in FAMILIES else "F.dropout"
+                done[name] = own if origin == "call" else "removed"
+            else:
+                swap.to_stock(layer)
+                parts = layer if isinstance(layer, nn.Sequential) else [layer]
+                done[name] = ", ".join(f"{type(m).__name__}({m.extra_repr()})" for m in parts)
+        for module in tree.names:
+            swap.detach_all(module)
+    return done
+
+
 def revert(model: nn.Module) -> ConversionReport:
     """Turn every lbd layer back into a stock one, in place, and return a printable report.
 
     The model keeps its ``eval()`` outputs, and no longer needs lbd. A dropout layer takes its mean
     learned rate, and one with an activation becomes a sequence of the two. Inserted dropout is
-    removed, and ``F.dropout`` calls go back to the model's own rates. Pruned weights become zeros.
-    If anything fails, the model is left as it was.
+    removed, as is a drop path that ``convert`` did not make. ``F.dropout``, attention and recurrent
+    calls go back to the model's own rates. Pruned weights become zeros. If anything fails, the
+    model is left as it was.
 
     Example:
         >>> import lbd
@@ -55,21 +80,8 @@ def revert(model: nn.Module) -> ConversionReport:
         {'1': 'Dropout(p=0.2, inplace=False)'}
     """
     check_model("revert", model)
-    tree, done = Tree(model), {}
-    layers = [m for m in tree.names if isinstance(m, BernoulliDropout | VariationalLayer)]
-    for layer in layers:
-        _check_revertible(model, layer)
     masks = _pruned_weights(model)
-    with swap.all_or_nothing(model):
-        for layer in layers:
-            name, origin = tree.names[layer][0], getattr(layer, "_origin", None)
-            if name and origin in ("call", "inserted"):
-                swap.detach_all(tree.ancestors(name)[0])
-                done[name] = "F.dropout" if origin == "call" else "removed"
-            else:
-                swap.to_stock(layer)
-                parts = layer if isinstance(layer, nn.Sequential) else [layer]
-                done[name] = ", ".join(f"{type(m).__name__}({m.extra_repr()})" for m in parts)
+    done = revert_layers(model, BernoulliDropout | VariationalLayer)
     with torch.no_grad():
         for weight, mask in masks.items():
             weight.masked_fill_(mask, 0)

@@ -9,13 +9,21 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from lbd._common.modules import check_number
-from lbd._conversion import bytecode, calls, usage
-from lbd._conversion.swap import DROPOUTS, INSERTED, variational_class
+from lbd._conversion import bytecode, calls, finding, usage
+from lbd._conversion.swap import DROPOUTS, INSERTED, drop_path_rate, variational_class
 from lbd._conversion.tree import Tree, join, selectors
+from lbd._layers.attention import AttentionDropout
 from lbd._layers.bernoulli import BernoulliDropout
+from lbd._layers.drop_path import LearnableDropPath
+from lbd._layers.recurrent import RecurrentDropout
 from lbd._layers.variational import VariationalLayer
 from lbd_kernels import torch_private
 
+FAMILIES = {
+    AttentionDropout: "attention",
+    LearnableDropPath: "drop_path",
+    RecurrentDropout: "recurrent",
+}
 _RUNS_CHILDREN = "its module runs all of its children, and would run a new one too"
 
 
@@ -28,6 +36,19 @@ class Site:
     obstacle: str | None = None
     doubt: str | None = None  # An obstacle, unless example inputs show that the site is called.
     present: bool = False  # It is an lbd layer already.
+    listed: bool = False  # Its rate is one of a list, and its name ends with the index.
+
+    @property
+    def family(self) -> str:
+        """The word for it in ``convert``'s ``learn``."""
+        return next(
+            (word for cls, word in FAMILIES.items() if issubclass(self.kind, cls)), "dropout"
+        )
+
+    @property
+    def learns_by_default(self) -> bool:
+        """Any other would add a parameter, and so break the optimiser state of an earlier run."""
+        return self.family == "dropout" and not self.listed
 
 
 def open_sites(sites: list[Site]) -> list[Site]:
@@ -50,7 +71,8 @@ def _scripted_site(name: str, module: nn.Module, *kinds: str) -> Iterator[Site]:
 
 def _module_site(tree: Tree, name: str, module: torch_private.AnyDropout) -> Site:
     if isinstance(module, BernoulliDropout):
-        return Site(name, "module", type(module), present=True)
+        listed = module._origin == "call" and name.rpartition(".")[2].isdigit()
+        return Site(name, "module", type(module), present=True, listed=listed)
     site = Site(name, "module", type(module), module.p)
     site.obstacle = _altered(module, type(module) in DROPOUTS)
     if "p" in usage.read_by_parents(tree, name):
@@ -60,34 +82,64 @@ def _module_site(tree: Tree, name: str, module: torch_private.AnyDropout) -> Sit
     return site
 
 
+def _drop_path_site(name: str, module: nn.Module, rate: float) -> Site:
+    site = Site(name, "module", LearnableDropPath, rate, _altered(module, True))
+    if not getattr(module, "scale_by_keep", True):
+        site.obstacle = "it does not scale the examples that it keeps"
+    elif getattr(module, "mode", "row") != "row":
+        site.obstacle = "it drops the whole batch at once"
+    return site
+
+
+def _call_obstacle(module: nn.Module, attribute: str, own: list[finding.DropoutCall]) -> str | None:
+    call = own[0]
+    if finding.rates_of(module, call) is None:
+        return f"its rate, {call.rate}{'[...]' * call.listed}, is known only at run time"
+    if hasattr(module, attribute) and attribute not in calls.routed(module):
+        return "its module has an attribute of that name"
+    if replaced := [each.method.name for each in own if each.method.name in vars(module)]:
+        return f"its module's {replaced[0]} has been replaced"
+    if call.layer is AttentionDropout and all(finding.is_switched_off(module, c) for c in own):
+        return "its module has been set to take another branch"
+    if call.layer is RecurrentDropout and module.num_layers == 1:
+        return "it has one layer, so nothing lies between its layers"
+    return _RUNS_CHILDREN if usage.runs_children(module) else None
+
+
 def _call_sites(name: str, module: nn.Module) -> Iterator[Site]:
-    for attribute, call in calls.dropout_calls(module).items():
-        if isinstance(module._modules.get(attribute), BernoulliDropout):
+    for attribute, own in calls.dropout_calls(module).items():
+        call, path, held = own[0], join(name, attribute), module._modules.get(attribute)
+        if isinstance(held, BernoulliDropout):
             continue
-        site = Site(join(name, attribute), "call", call.layer, obstacle=call.obstacle)
-        if not site.obstacle:
-            rate = calls.rate_of(module, call)
-            site.p = rate or 0.0
-            if rate is None:
-                site.obstacle = f"its rate, {call.rate}, is known only at run time"
-            elif hasattr(module, attribute):
-                site.obstacle = "its module has an attribute of that name"
-            elif call.method.name in vars(module):
-                site.obstacle = f"its module's {call.method.name} has been replaced"
-            elif usage.runs_children(module):
-                site.obstacle = _RUNS_CHILDREN
-            elif rate == 0 and call.conditional:
+        if obstacle := call.obstacle or _call_obstacle(module, attribute, own):
+            yield Site(path, "call", call.layer, obstacle=obstacle)
+            continue
+        for i, rate in enumerate(finding.rates_of(module, call) or ()):
+            site = Site(join(path, str(i)) if call.listed else path, "call", call.layer, rate)
+            site.listed = call.listed
+            if rate == 0 and call.conditional and site.learns_by_default:
                 site.doubt = f"{call.rate} is 0, and the call is under an if"
-        yield site
+            if not isinstance(getattr(held, str(i), None), BernoulliDropout):
+                yield site
+
+
+def rate_holders(tree: Tree) -> set[str]:
+    """Return the names of the stock layers from whose ``p`` an attention layer got its rate."""
+    found = set()
+    for module, (name, *_) in tree.names.items():
+        for attribute, (call, *_) in calls.dropout_calls(module).items():
+            if attribute in module._modules and call.layer is AttentionDropout:
+                found.add(join(name, call.rate.partition(".")[2].removesuffix(".p")))
+    return found
 
 
 def _number_sites(name: str, module: nn.Module) -> Iterator[Site]:
     """Rates that are not converted, but that the report should not pass over."""
-    rates = " ".join(call.rate for call in calls.dropout_calls(module).values())
+    rates = " ".join(own[0].rate for own in calls.dropout_calls(module).values())
     for attribute, value in vars(module).items():
         is_rate = "drop" in attribute and isinstance(value, float) and 0 < value < 1
         if is_rate and attribute in bytecode.uses(type(module)) and f".{attribute}" not in rates:
-            obstacle = "it is a number that the module applies in its own way, as attention does"
+            obstacle = "it is a number that the module applies in its own way"
             yield Site(join(name, attribute), "call", p=value, obstacle=obstacle)
 
 
@@ -129,6 +181,10 @@ def dropout_sites(tree: Tree, insert: Mapping[Any, Any]) -> list[Site]:
     for module, (name, *_) in tree.names.items():
         if isinstance(module, torch_private.AnyDropout):
             found = [_module_site(tree, name, module)]
+            if name in sites:  # It holds a place in a list of rates.
+                continue
+        elif (rate := drop_path_rate(module)) is not None:
+            found = [_drop_path_site(name, module, rate)]
         elif isinstance(module, torch.jit.ScriptModule):
             found = list(_scripted_site(name, module, "Dropout"))
         else:

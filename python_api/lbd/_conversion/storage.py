@@ -1,8 +1,9 @@
 """A file of all that lbd adds to a model: where its layers are, their options and their tensors.
 
-It is ``torch.save({"format": 1, "layers": {name: record}})``. A record has the layer's ``kind``,
+It is ``torch.save({"format": 2, "layers": {name: record}})``. A record has the layer's ``kind``,
 ``origin``, ``options`` and own ``state``. One for an ``F.dropout`` call also has the source of the
-call's ``rate``, to show that the model's code is the same.
+call's ``rate``, to show that the model's code is the same. Format 1 is alike, but has only the four
+kinds of stock dropout and variational layers, and no rates from a list.
 """
 
 import io
@@ -14,16 +15,17 @@ from torch import nn
 
 from lbd._common.files import check_arguments, write_whole
 from lbd._common.sharding import is_sharded
-from lbd._conversion import calls, swap
+from lbd._conversion import calls, finding, swap
 from lbd._conversion.install import check_model, install_dropout, install_variational
-from lbd._conversion.sites import Site
+from lbd._conversion.sites import FAMILIES, Site
 from lbd._conversion.tree import Tree
 from lbd._layers.bernoulli import BernoulliDropout, LearnableDropout
+from lbd._layers.drop_path import LearnableDropPath
 from lbd._layers.variational import VariationalLayer
 from lbd_kernels import torch_private
 
-_FORMAT = 1
-_DROPOUTS = {stock.__name__: stock for stock in swap.DROPOUTS}
+_FORMAT = 2
+_DROPOUTS = {stock.__name__: stock for stock in (*swap.DROPOUTS, *FAMILIES)}
 _VARIATIONAL = "variational"
 
 
@@ -40,6 +42,10 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 def _kind(module: nn.Module) -> str | None:
     if isinstance(module, VariationalLayer) or swap.variational_class(type(module)):
         return _VARIATIONAL
+    if isinstance(module, LearnableDropPath) or swap.drop_path_rate(module) is not None:
+        return LearnableDropPath.__name__
+    if type(module) in FAMILIES:
+        return type(module).__name__
     ours = (stock for stock, cls in swap.DROPOUTS.items() if isinstance(module, cls))
     stock = next(ours, type(module))
     return stock.__name__ if stock in swap.DROPOUTS else None
@@ -56,7 +62,7 @@ def _options(layer: Any) -> dict[str, Any]:
     learn = layer.keep_logit is not None
     return {
         "p": layer.p,
-        "num_features": layer.num_features,
+        **({} if isinstance(layer, LearnableDropPath) else {"num_features": layer.num_features}),
         "batch_dim": layer.batch_dim,
         "learn": learn,
         "prior": layer._prior if learn else None,
@@ -69,10 +75,24 @@ def _tensors(layer: nn.Module) -> dict[str, Any]:
     return {n: getattr(layer, n) for n in names if getattr(layer, n, None) is not None}
 
 
-def _rate_source(tree: Tree, name: str) -> str | None:
+def _place(name: str) -> tuple[str, str, int | None]:
+    """Return a call's module, its layer's attribute, and its index if its rates are in a list."""
     owner, _, attribute = name.rpartition(".")
-    call = calls.dropout_calls(tree.modules[owner]).get(attribute)
-    return call.rate if call and not call.obstacle else None
+    if not attribute.isdigit():
+        return owner, attribute, None
+    return *_place(owner)[:2], int(attribute)
+
+
+def _rate_source(tree: Tree, name: str) -> str | None:
+    path, attribute, index = _place(name)
+    owner = tree.modules[path]
+    for call in calls.dropout_calls(owner).get(attribute, ()):
+        if call.obstacle or call.listed != (index is not None):
+            return None
+        return (
+            call.rate if index is None or index < len(finding.rates_of(owner, call) or ()) else None
+        )
+    return None
 
 
 def save_conversion(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -114,13 +134,13 @@ def _read(path: str | os.PathLike[str]) -> dict[str, dict[str, Any]]:
         try:
             contents = dict(torch.load(file, map_location="cpu", weights_only=True))
             version = contents["format"]
-            records = dict(contents["layers"]) if version == _FORMAT else {}
+            records = dict(contents["layers"]) if version in (1, _FORMAT) else {}
         except Exception as error:  # zip and pickle each have errors of their own.
             raise ValueError(
                 f"{path} is damaged, or did not come from lbd.save_conversion. Copy it again, or "
                 "use load_state_dict for an ordinary checkpoint."
             ) from error
-    if version != _FORMAT:
+    if version not in (1, _FORMAT):
         raise ValueError(f"{path} has format {version!r}, which is new. Upgrade lbd-kernels.")
     return records
 
@@ -129,10 +149,10 @@ def _misfit(tree: Tree, name: str, record: dict[str, Any]) -> str | None:
     """Return why a record does not fit the model."""
     module = tree.modules.get(name)
     if module is None:
-        if record["origin"] == "module" or name.rpartition(".")[0] not in tree.modules:
+        if record["origin"] == "module" or _place(name)[0] not in tree.modules:
             return "there is no such module"
         if record["origin"] == "call" and _rate_source(tree, name) != record["rate"]:
-            return f"its module has no such F.dropout call on {record['rate']}"
+            return f"its module has no such dropout call on {record['rate']}"
         return None
     if _kind(module) != record["kind"]:
         return f"that is a {type(module).__name__}"
@@ -185,7 +205,12 @@ def load_conversion(model: nn.Module, path: str | os.PathLike[str]) -> None:
         for name, record in new.items():
             if record["kind"] != _VARIATIONAL:
                 options = record["options"]  # A learnable layer cannot be built turned off.
-                site = Site(name, record["origin"], _DROPOUTS[record["kind"]])
+                site = Site(
+                    name,
+                    record["origin"],
+                    _DROPOUTS[record["kind"]],
+                    listed=_place(name)[2] is not None,
+                )
                 install_dropout(tree, site, {**options, "p": options["p"] or 0.5})
         for name, record in records.items():
             layer: Any = model.get_submodule(name)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common.modules import name_in
-from lbd._conversion import calls
+from lbd._conversion import calls, finding
 from lbd._layers import stored
 from lbd._layers.bernoulli import (
     BernoulliDropout,
@@ -21,6 +21,9 @@ from lbd._layers.bernoulli import (
     LearnableDropout2d,
     LearnableDropout3d,
 )
+from lbd._layers.drop_path import LearnableDropPath
+from lbd._layers.inner import InnerDropout
+from lbd._layers.lora import LoraDropout, LoraLinear
 from lbd._layers.variational import (
     TransposedVariationalLinear,
     VariationalConv1d,
@@ -41,13 +44,30 @@ _VARIATIONAL: dict[type, type[VariationalLayer]] = {
     nn.Conv1d: VariationalConv1d,
     nn.Conv2d: VariationalConv2d,
 }
-STOCK = {ours: stock for stock, ours in (DROPOUTS | _VARIATIONAL).items()}
+STOCK = {ours: stock for stock, ours in (DROPOUTS | _VARIATIONAL).items()} | {
+    LoraDropout: nn.Dropout
+}
+_DROP_PATH_LIBRARIES = ("timm.", "torchvision.", "transformers.")
+
+
+def _drop_path_attribute(cls: type) -> str:
+    return "p" if cls.__name__ == "StochasticDepth" else "drop_prob"
+
+
+def drop_path_rate(module: nn.Module) -> float | None:
+    """Return the rate of a known library's stochastic depth, or None for any other module."""
+    cls = type(module)
+    named = cls.__name__.endswith("DropPath") or cls.__name__ == "StochasticDepth"
+    attribute = _drop_path_attribute(cls)
+    if named and cls.__module__.startswith(_DROP_PATH_LIBRARIES) and attribute in vars(module):
+        return float(vars(module)[attribute] or 0)
+    return None
 
 
 def variational_class(cls: type) -> type[VariationalLayer] | None:
     if cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers."):
         return TransposedVariationalLinear
-    return _VARIATIONAL.get(cls)
+    return _VARIATIONAL.get(nn.Linear if cls is LoraLinear else cls)
 
 
 def snapshot(model: nn.Module) -> Callable[[], None]:
@@ -116,6 +136,21 @@ def attach(owner: nn.Module, name: str, dropout: nn.Module) -> None:
         calls.route_calls(owner)
 
 
+def attach_site(model: nn.Module, name: str, kind: Any, listed: bool) -> nn.Module:
+    """Return a new stock layer at a call or after a module. It draws no noise."""
+    path, _, attribute = name.rpartition(".")
+    if not listed:
+        layer = kind(0.0, learn=False) if issubclass(kind, InnerDropout) else kind(0.0)
+        attach(model.get_submodule(path), attribute, layer)
+        return layer
+    path, _, attribute = path.rpartition(".")
+    owner = model.get_submodule(path)
+    if attribute not in owner._modules:  # Entries that are not converted keep their rates.
+        rates = finding.rates_of(owner, calls.dropout_calls(owner)[attribute][0])
+        attach(owner, attribute, nn.ModuleList(map(kind, rates or ())))
+    return model.get_submodule(name)
+
+
 def detach_all(owner: nn.Module) -> None:
     """Take from a module the dropouts that :func:`attach` gave it."""
     if drop_output in owner._forward_hooks.values():
@@ -125,12 +160,36 @@ def detach_all(owner: nn.Module) -> None:
         for name in names:
             del owner._modules[name]
         calls.route_calls(owner)
+    if type(owner) is LoraLinear:
+        owner.__class__ = nn.Linear  # type: ignore[assignment]
+
+
+def lora_product(holder: nn.Module, adapter: str, dropout: nn.Module) -> Any:
+    """Return the layer that reads a dropout, if ``holder`` is one of peft's layers."""
+    dropouts, products = (holder._modules.get(name) for name in ("lora_dropout", "lora_A"))
+    if isinstance(dropouts, nn.ModuleDict) and isinstance(products, nn.ModuleDict):
+        ours = dropouts._modules.get(adapter) is dropout
+        return products._modules.get(adapter) if ours else None
+    return None
+
+
+def pair_for_lora(dropout: Any, product: Any) -> None:
+    if type(dropout) is LearnableDropout and type(product) is nn.Linear:
+        dropout.__class__, product.__class__ = LoraDropout, LoraLinear
 
 
 def to_bernoulli(module: Any, origin: str, options: dict[str, Any]) -> None:
-    fresh = DROPOUTS[type(module)](**options, inplace=module.inplace)
     blank = vars(nn.Module())
-    del module.p
+    fresh: BernoulliDropout
+    if isinstance(module, InnerDropout):
+        fresh = type(module)(**options)
+    elif type(module) in DROPOUTS:
+        fresh = DROPOUTS[type(module)](**options, inplace=module.inplace)
+        del module.p
+    else:
+        fresh = LearnableDropPath(**options)
+        own = {name: vars(module).pop(name) for name in ("p", "drop_prob") if name in vars(module)}
+        fresh._stock = type(module), {k: v for k, v in vars(module).items() if k not in blank} | own
     module.__class__ = type(fresh)
     vars(module).update({k: v for k, v in vars(fresh).items() if k not in blank}, _origin=origin)
     module._parameters.update(fresh._parameters)
@@ -141,7 +200,7 @@ def to_variational(
     module: Any, options: dict[str, Any], parents: list[nn.Module], twin: Any | None
 ) -> None:
     """``twin`` is a converted layer with the same weight, whose noise this one then shares."""
-    stock = type(module)
+    stock = nn.Linear if type(module) is LoraLinear else type(module)
     module.__class__ = variational_class(stock)
     module._stock_class = stock
     module._add_noise(**options)
@@ -170,6 +229,12 @@ def refuse_operands(model: nn.Module, layer: nn.Module) -> None:
 
 def stock_dropout(layer: BernoulliDropout) -> nn.Module:
     """Return a new module that has the layer's outputs in ``eval()``, and its mean rate."""
+    if isinstance(layer, LearnableDropPath):
+        stock: Any = nn.Identity()  # torch has no such layer.
+        if layer._stock is not None:
+            stock.__class__, attributes = layer._stock
+            vars(stock).update(attributes, **{_drop_path_attribute(type(stock)): mean_rate(layer)})
+        return stock
     dropout = next(kind for kind in DROPOUTS if isinstance(layer, kind))(mean_rate(layer))
     if layer.activation is None:
         return dropout
@@ -187,7 +252,7 @@ def to_stock(layer: Any) -> None:
         for table, names in (
             (layer._parameters, ["keep_logit"]),
             (layer._buffers, stored.NAMES),
-            (vars(layer), [*added, "_origin", "_marker"]),
+            (vars(layer), [*added, "_origin", "_marker", "_stock"]),
         ):
             for name in names:
                 table.pop(name, None)

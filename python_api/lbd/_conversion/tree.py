@@ -55,7 +55,8 @@ class Tree:
     def ancestors(self, name: str) -> list[nn.Module]:
         """Return the modules above a name, nearest first."""
         parts = name.split(".") if name else []
-        return [self.modules[".".join(parts[:i])] for i in reversed(range(len(parts)))]
+        paths = [".".join(parts[:i]) for i in reversed(range(len(parts)))]
+        return [self.modules[path] for path in paths if path in self.modules]
 
     def device(self, name: str) -> torch.device | None:
         """Return the device of the parameters nearest to a name."""

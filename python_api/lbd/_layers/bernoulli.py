@@ -1,5 +1,6 @@
 """The Bernoulli dropout layers."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -80,7 +81,7 @@ class BernoulliDropout(Rates):
             self._set_width(width)
         return y
 
-    _mask = passes.dropout
+    _mask: Callable[..., Tensor] = passes.dropout
 
 
 class LearnableDropout(BernoulliDropout, nn.Dropout):

@@ -127,6 +127,17 @@ def _next_flips(current: Pass, call: DropoutCall) -> tuple[Tensor, Tensor] | Non
     return call.pick_flips(link.item) if len(link.item) == call.form.layout.examples else None
 
 
+def _marked(y: Tensor, call: DropoutCall) -> Tensor:
+    if not torch.compiler.is_compiling() and call.can_redraw and torch.is_grad_enabled():
+        vars(y)["_lbd_call"] = call
+    return y
+
+
+def take_mark(y: Tensor) -> DropoutCall | None:
+    """The compiler makes its own choice of what to save, so its tensors have no mark."""
+    return None if torch.compiler.is_compiling() else vars(y).pop("_lbd_call", None)
+
+
 def _resolve_batch_dim(layer: nn.Module | None, x: Tensor, batch_dim: int | None) -> int | None:
     rank = x.dim()
     if batch_dim is None or not rank:
@@ -147,11 +158,16 @@ def dropout(
     channels: bool,
     batch_dim: int | None = 0,
     fused: Fused | None = None,
+    mark: bool = False,
 ) -> Tensor:
-    """Mask ``x``. A frozen rate is a float with no shape, which the passes treat as any noise."""
+    """Mask ``x``. A frozen rate is a float with no shape, which the passes treat as any noise.
+
+    With ``mark``, :func:`take_mark` gets the call back from its output.
+    """
     current = None if logit_shape is None else state.current
     if current is None:
-        return prepare_dropout(x, keep_logit, logit_shape, channels, fused).masked()
+        call = prepare_dropout(x, keep_logit, logit_shape, channels, fused)
+        return _marked(call.masked(), call) if mark and fused is None else call.masked()
 
     # A rate that does not train keeps its mask in both passes, which adds least to the gap.
     hold = not keep_logit.requires_grad and isinstance(keep_logit, nn.Parameter)
@@ -187,4 +203,4 @@ def dropout(
         layer, layout.shape, batch_dim, keep_logit, call.key, layout, fingerprint, token, flips
     )
     current.last = _Link(current.last, site)
-    return y
+    return _marked(y, call) if mark and fused is None and not current.extra else y

@@ -54,7 +54,7 @@ class PriorAndWidth(nn.Module):
         """Take over what a tool has left in the table of buffers."""
         if self._buffers.get("prior_logit") is not None:
             self._prior_logit, self._buffers["prior_logit"] = self.prior_logit, None
-        if self._width[0]:
+        if self._width[0] and self._prior_logit is not None:
             self._buffers["feature_count"] = None
 
     def _stored(self) -> dict[str, Tensor]:

@@ -121,7 +121,7 @@ def _losses_of(model: nn.Module, sites: Sequence[Site], result: object) -> Tenso
         raise RuntimeError(
             "The closure called no learnable dropout. Run the model's forward inside the closure, "
             "after model.train(). A model whose rates are all frozen (learn=False) or off (p=0) "
-            "needs only an ordinary loss."
+            "needs only an ordinary loss, as does one that learns attention's rates alone."
         )
     losses = check_type("arm_loss", result)
     check_sizes(model, sites, losses)

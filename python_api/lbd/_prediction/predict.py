@@ -14,6 +14,7 @@ from lbd._common.replay import rng_states
 from lbd._conversion.tree import Tree
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.fusion import without_noise
+from lbd._layers.inner import InnerDropout
 from lbd._layers.variational import VariationalLayer
 from lbd._prediction.summary import Accumulator, Prediction
 from lbd_kernels import torch_private
@@ -83,6 +84,11 @@ def _shared_noise(model: nn.Module, layers: Sequence[nn.Module]) -> Iterator[dic
 
     with ExitStack() as stack:
         for layer in layers:
+            if isinstance(layer, InnerDropout):
+                stack.enter_context(modes({layer: True}))
+                stack.callback(delattr, layer, "_shared")
+                layer._shared = True
+                continue
             hook: Any = _one_draw_of_the_weights
             if isinstance(layer, torch_private.AnyDropout):
                 dim = getattr(layer, "batch_dim", tree.default_batch_dim(tree.names[layer][0]))

@@ -1,0 +1,98 @@
+"""``lbd.compare_speed`` on real models."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import transformers as hf
+
+import lbd
+from bench import report
+from bench.speed import memory, timing
+from bench.speed.real_models import MODELS, Size
+from bench.vision import import_torchvision
+
+_ROUNDS = {"smoke": 5, "reduced": 9, "paper": 21}
+_OTHERS = "no dropout", "frozen", "learnable"
+
+
+def _measure(name: str, threads: int, size: Size, rounds: int) -> dict[str, Any]:
+    try:
+        model, loss = MODELS[name](size)
+    except OSError as error:
+        raise report.BenchError(
+            f"Cannot load the model for {name} ({error}). "
+            "It needs the Hugging Face hub, or its cache."
+        ) from error
+
+    def mixed(model: Any) -> torch.Tensor:
+        with torch.autocast(size.device.type, torch.bfloat16, size.device.type != "cpu"):
+            return loss(model)
+
+    found = lbd.compare_speed(model.to(size.device), mixed, rounds=rounds)
+    return {"case": name, "threads": threads, **asdict(found)}
+
+
+def _closed(row: dict[str, Any], field: str) -> str:
+    """The share of the way from stock to no dropout that frozen rates go."""
+    stock, none, frozen = (row["timings"][who][field] for who in ("stock", "no dropout", "frozen"))
+    return f"{(stock - frozen) / (stock - none):.0%}" if stock > none else "no gap"
+
+
+def _times_table(rows: list[dict[str, Any]]) -> str:
+    def ratio(own: dict[str, Any]) -> str:
+        return f"{own['ratio']:.2f} ({own['interval'][0]:.2f}-{own['interval'][1]:.2f})"
+
+    cells = [
+        [row["case"], f"{row['timings']['stock']['seconds'] * 1000:,.0f}"]
+        + [*(ratio(row["timings"][who]) for who in _OTHERS), _closed(row, "ratio")]
+        for row in rows
+    ]
+    return report.table(["Model", "stock, ms", *_OTHERS, "Gap closed"], cells)
+
+
+def _memory_table(rows: list[dict[str, Any]]) -> str:
+    cells = [
+        [row["case"], *(f"{t['saved_bytes'] / 1e6:,.0f}" for t in row["timings"].values())]
+        + [_closed(row, "saved_bytes")]
+        for row in rows
+    ]
+    return report.table(["Model", "stock", *_OTHERS, "Gap closed"], cells)
+
+
+def run(arguments: Namespace) -> None:
+    size = Size(timing.pick_device(arguments), arguments.preset == "smoke")
+    names = report.select(MODELS, arguments.only)
+    report.make_folder(arguments.out)
+    import_torchvision()
+    hf.logging.set_verbosity_error()  # It lists the weights of each layer that was cut.
+    hf.logging.disable_progress_bar()
+    if not size.smoke:
+        memory.keep_freed_memory()
+    rows = [
+        _measure(name, threads, size, _ROUNDS[arguments.preset])
+        for threads, name in timing.settings(names, size.device, arguments.threads)
+    ]
+    depth = f"Each model is cut to {size.depth} layers. " * bool(size.depth)
+    sections = [
+        "# Real models, forward and backward",
+        f"{depth}Times are multiples of the stock step's, with 95% intervals: under 1 is faster. "
+        "The gap is that between stock dropout and none, and frozen rates close it.",
+    ]
+    groups = {
+        n: [row for row in rows if row["threads"] == n] for n in {row["threads"]: 0 for row in rows}
+    }
+    for threads, group in groups.items():
+        heading = (
+            f"{threads} CPU thread{'s' * (threads > 1)}"
+            if size.device.type == "cpu"
+            else size.device
+        )
+        sections += [f"## {heading}", _times_table(group)]
+    sections += ["## MB saved for backward", _memory_table(groups[rows[0]["threads"]])]
+    machine = report.environment(size.device)
+    text = "\n\n".join([*sections, report.stamp(machine)])
+    report.write_text(
+        arguments.out, "models", machine, text, {"preset": arguments.preset, "rows": rows}
+    )

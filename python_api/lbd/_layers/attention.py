@@ -1,0 +1,167 @@
+"""The dropout on attention's weights, in each of the functions that models call for attention."""
+
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lbd._common.modules import NARROW, warn_narrowed
+from lbd._common.uncompiled import uncompiled
+from lbd._layers.host_rates import rate_on_host
+from lbd._layers.inner import InnerDropout
+from lbd_kernels import attention, prepare_dropout
+
+MULTI_HEAD_RATE = 10  # The place of dropout_p among multi_head_attention_forward's arguments.
+
+
+class AttentionDropout(InnerDropout):
+    """A learned rate gets the one-pass gradient, inside ``arm_loss`` too.
+
+    An example has millions of weights, so the unbiased estimators would give little but noise.
+    """
+
+    def forward(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if function is F.scaled_dot_product_attention:
+            return self._attend(*args, **kwargs)
+        on = self._is_on()
+        if function is F.multi_head_attention_forward:
+            before, after = args[:MULTI_HEAD_RATE], args[MULTI_HEAD_RATE + 1 :]
+            rate = _Rate(self, heads=args[4]) if on else 0.0
+            kwargs["training"] = on
+            run: Any = _multi_head if on else function
+            return run(*before, rate, *after, **kwargs)
+
+        # One of Hugging Face's implementations, which the model picks at run time.
+        kwargs["dropout"] = self._p if on else 0.0
+        learns = self.keep_logit is not None
+        if not on or not (learns or self._shared or args[1].is_cpu):
+            return function(*args, **kwargs)
+        with _Redirect(self) as redirect:
+            result = function(*args, **kwargs)
+        if (learns or self._shared) and not (torch.compiler.is_compiling() or redirect.used):
+            raise RuntimeError(
+                f"lbd cannot reach the dropout in {getattr(function, '__name__', function)}, to "
+                'learn or share it. Load the model with attn_implementation="sdpa".'
+            )
+        return result
+
+    def _logit(self, keys: int) -> Tensor | None:
+        if keys > self._width[0]:
+            self._set_width(keys)
+        keep_logit = self.keep_logit
+        if keep_logit is not None and keep_logit.dtype in NARROW:
+            warn_narrowed("keep_logit", keep_logit)
+        return keep_logit
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: object = None,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        operands, options = (query, key, value, attn_mask), (is_causal, scale, enable_gqa)
+        if not self._is_on():
+            return F.scaled_dot_product_attention(
+                *operands, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+            )
+        if self._shared and query.dim() > 2 and len(query) > 1:
+            return self._attend_alike(operands, options)
+        return self._run(operands, options)
+
+    def _run(self, operands: Any, options: tuple[bool, float | None, bool]) -> Tensor:
+        query, key, value, mask = operands
+        keep_logit = (
+            None
+            if self.keep_logit is None and torch.compiler.is_compiling()
+            else self._logit(key.size(-2))
+        )
+        if keep_logit is None:
+            return attention(query, key, value, mask, self._p, None, *options)
+        if query.is_cpu or query.is_meta:
+            return attention(query, key, value, mask, None, keep_logit, *options)
+        return _on_a_gpu(operands, keep_logit, options)
+
+    def _attend_alike(self, operands: Any, options: Any) -> Tensor:
+        """Each example starts from the same state of the generator."""
+        query, outputs = operands[0], []
+        devices = [] if query.is_cpu else [query.device]
+        for i in range(len(query)):
+            own = [
+                t if t is None or t.dim() < query.dim() or len(t) == 1 else t[i : i + 1]
+                for t in operands
+            ]
+            with torch.random.fork_rng(devices, enabled=i + 1 < len(query)):
+                outputs.append(self._run(own, options))
+        return torch.cat(outputs)
+
+    def _drop_weights(self, weights: Tensor) -> Tensor:
+        """For attention that stores its weights, with the examples along dimension 0."""
+        x = torch.ones_like(weights[:1]) if self._shared else weights
+        if self.keep_logit is None:
+            self._logit(0 if torch.compiler.is_compiling() else weights.shape[-1])
+            y = self._drop(x, self._p, None)
+        else:
+            y = prepare_dropout(x, self._logit(weights.shape[-1]), ()).masked()
+        return weights * y if self._shared else y
+
+
+@uncompiled  # A graph would have to be compiled again for each new rate.
+def _on_a_gpu(operands: Any, keep_logit: Tensor, options: Any) -> Tensor:
+    return attention(*operands, *rate_on_host(keep_logit), *options)  # type: ignore[call-arg]
+
+
+class _Redirect(TorchFunctionMode):
+    """Sends torch's attention and dropout to a layer, in this thread and for one call."""
+
+    def __init__(self, layer: AttentionDropout) -> None:
+        super().__init__()
+        self.layer, self.used = layer, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention:
+            self.used = True
+            return self.layer._attend(*args, **kwargs or {})
+        if func is F.dropout:
+            self.used = True
+            return self.layer._drop_weights(args[0])
+        return func(*args, **kwargs or {})
+
+
+class _Rate:
+    """Passes for a positive rate in torch's multi-head function, and takes the layer through it."""
+
+    def __init__(self, layer: AttentionDropout, heads: int) -> None:
+        self.layer, self.heads = layer, heads
+
+    def __gt__(self, other: float) -> bool:
+        return True
+
+
+def _fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, rate: _Rate, causal: bool
+) -> Tensor:
+    return rate.layer._attend(query, key, value, mask, None, causal)
+
+
+def _stored(weights: Tensor, p: _Rate) -> Tensor:
+    return p.layer._drop_weights(weights.unflatten(0, (-1, p.heads))).flatten(0, 1)
+
+
+# torch's own code, with other meanings for three of its names. torch's copy is left alone.
+_names = {name: value for name, value in vars(F).items() if name != "__name__"}
+_names |= {"scaled_dot_product_attention": _fused, "dropout": _stored}
+_names["has_torch_function"] = lambda tensors: False  # That would call torch's copy.
+_multi_head = FunctionType(
+    F.multi_head_attention_forward.__code__,
+    _names,
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)

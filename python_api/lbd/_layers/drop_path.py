@@ -1,0 +1,52 @@
+"""Stochastic depth (Huang et al. 2016)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lbd._layers.bernoulli import BernoulliDropout
+from lbd_kernels import Fused, torch_private
+
+
+class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
+    """Drops a residual branch for whole examples, which lie along dimension 0.
+
+    It takes the arguments of :class:`LearnableDropout` that make sense for one rate. A call can add
+    the ``residual`` in the same kernel.
+
+    Example:
+        >>> x = torch.ones(1000, 3, 2)
+        >>> LearnableDropPath(0.5)(x, residual=x).flatten(1).unique(dim=0)
+        tensor([[1., 1., 1., 1., 1., 1.],
+                [3., 3., 3., 3., 3., 3.]], grad_fn=<UniqueDimBackward0>)
+    """
+
+    _channel_masks = True
+    _stock: tuple[type, dict[str, Any]] | None = None  # The class and attributes that it replaced.
+
+    def __init__(
+        self,
+        p: float = 0.1,
+        *,
+        batch_dim: int | None = 0,
+        learn: bool = True,
+        prior: float | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(p, batch_dim=batch_dim, learn=learn, prior=prior, device=device)
+
+    def _feature_dim(self, sizes: torch.Size) -> int:
+        return 1 - len(sizes)
+
+    def _fuse(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Fused:
+        if bias is not None:
+            raise TypeError("LearnableDropPath takes no bias. Add it beforehand.")
+        return super()._fuse(x, None, residual)
+
+    def _drop(self, x: Tensor, p: float, fused: Fused | None) -> Tensor:
+        if not x.dim():
+            raise ValueError("LearnableDropPath needs a batch, but got a scalar. Add a dimension.")
+        if fused is not None and fused.residual is not None:
+            fused = Fused(None, None, 0, fused.residual.unsqueeze(1))
+        return super()._drop(x.unsqueeze(1), p, fused).squeeze(1)

@@ -1,0 +1,27 @@
+"""What the layers share that stand for a dropout inside a larger function."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from lbd._layers.bernoulli import BernoulliDropout
+
+
+class InnerDropout(BernoulliDropout, nn.Dropout):
+    """``convert`` turns a model's ``function(*args)`` into ``layer(function, *args)``.
+
+    The layer's own rate and mode then count, and not those among the arguments.
+    """
+
+    _channel_masks = False
+    _shared = False  # For mc_predict: all examples get one mask.
+
+    def _feature_dim(self, sizes: torch.Size) -> int:
+        return -1
+
+    def _is_on(self) -> bool:
+        return self.training and self._p > 0
+
+    def forward(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        raise NotImplementedError

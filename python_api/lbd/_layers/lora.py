@@ -1,0 +1,27 @@
+"""A LoRA adapter's dropout and first product, which between them save no copy of their input."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lbd._layers import passes
+from lbd._layers.bernoulli import LearnableDropout
+from lbd_kernels import redrawing_linear
+
+
+class LoraDropout(LearnableDropout):
+    """It marks its output with the call that made it."""
+
+    def _mask(self, *arguments: Any) -> Tensor:  # type: ignore[override]
+        return passes.dropout(self, *arguments, mark=True)  # type: ignore[misc]
+
+
+class LoraLinear(nn.Linear):
+    """Given a marked input, it saves the dropout's input, which all of a block's adapters share."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        call = passes.take_mark(input)
+        if call is None or self.bias is not None or not self.weight.requires_grad:
+            return F.linear(input, self.weight, self.bias)
+        return redrawing_linear(input, self.weight, call)

@@ -1,0 +1,1 @@
+"""Timing a model with each kind of dropout."""
