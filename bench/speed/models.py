@@ -44,20 +44,19 @@ def _times_table(rows: list[dict[str, Any]]) -> str:
     def ratio(own: dict[str, Any]) -> str:
         return f"{own['ratio']:.2f} ({own['interval'][0]:.2f}-{own['interval'][1]:.2f})"
 
-    cells = [
-        [row["case"], f"{row['timings']['stock']['seconds'] * 1000:,.0f}"]
-        + [*(ratio(row["timings"][who]) for who in _OTHERS), _closed(row, "ratio")]
-        for row in rows
-    ]
+    cells = []
+    for row in rows:
+        timings = row["timings"]
+        stock, others = timings["stock"]["seconds"], [ratio(timings[who]) for who in _OTHERS]
+        cells.append([row["case"], f"{stock * 1000:,.0f}", *others, _closed(row, "ratio")])
     return report.table(["Model", "stock, ms", *_OTHERS, "Gap closed"], cells)
 
 
 def _memory_table(rows: list[dict[str, Any]]) -> str:
-    cells = [
-        [row["case"], *(f"{t['saved_bytes'] / 1e6:,.0f}" for t in row["timings"].values())]
-        + [_closed(row, "saved_bytes")]
-        for row in rows
-    ]
+    cells = []
+    for row in rows:
+        sizes = [f"{own['saved_bytes'] / 1e6:,.0f}" for own in row["timings"].values()]
+        cells.append([row["case"], *sizes, _closed(row, "saved_bytes")])
     return report.table(["Model", "stock", *_OTHERS, "Gap closed"], cells)
 
 

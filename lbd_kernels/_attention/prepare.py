@@ -1,5 +1,6 @@
 """The way into attention: choose between our kernel and torch's, and bring the tensors to shape."""
 
+import functools
 import math
 from typing import Any
 
@@ -26,11 +27,12 @@ def _through_torch(
     operands: tuple[Any, ...], p: float, keep_logit: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
     """One more pass, without dropout, gives the logit its one-pass gradient."""
-    output = F.scaled_dot_product_attention(*operands, **options | {"dropout_p": p})
+    run: Any = functools.partial(F.scaled_dot_product_attention, *operands, **options)
+    output = run(p)
     if keep_logit is None or not (keep_logit.requires_grad and torch.is_grad_enabled()):
         return output
     with torch.no_grad():
-        slope = (F.scaled_dot_product_attention(*operands, **options) - output) / 2
+        slope = (run() - output) / 2
     return _WithSlope.apply(output, keep_logit.reshape(()), slope)
 
 
