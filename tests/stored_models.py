@@ -12,3 +12,16 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.linear(self.fixed(F.dropout(self.drop(self.conv(x)), self.rate, self.training)))
+
+
+class Sequences(nn.Module):
+    """It has sites that only later releases convert."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+        self.rnn, self.rates = nn.GRU(4, 2, 2, batch_first=True, dropout=0.2), [0.3]
+
+    def forward(self, x):
+        x = F.dropout(self.rnn(self.block(x))[0], self.rates[0], self.training)
+        return F.dropout(x, 0.25, self.training)

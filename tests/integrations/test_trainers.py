@@ -228,6 +228,16 @@ def test_the_trainer_resumes_bit_for_bit_and_saves_the_conversion(to, tmp_path):
     torch.testing.assert_close(loaded.state_dict(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("learn", ["attention", "all"])
+def test_the_trainer_learns_attentions_rates(learn, tmp_path):
+    model = models.bert(initializer_range=0.5)
+    lbd.convert(model, "learnable", learn=learn)
+    trainer_for(model, "class", tmp_path, max_steps=2).train()
+    rates = [rate for name, rate in drop_rates(model).items() if "attention_call" in name]
+    assert rates
+    assert all(abs(rate - 0.1) > 1e-4 for rate in rates)
+
+
 def test_what_the_trainer_refuses(tmp_path):
     model = models.bert(initializer_range=0.5)
     with pytest.raises(ValueError, match=r"Call lbd\.convert"):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import lbd
-from tests.stored_models import Net
+from tests.stored_models import Net, Sequences
 
 DATA = Path(__file__).parents[1] / "data"
 PROMISED = json.loads((DATA / "signatures.json").read_text())
@@ -158,3 +158,22 @@ def test_a_pickled_prediction_and_estimator_open(pickled):
     prediction, fitted = pickled["prediction"], pickled["estimator"]
     torch.testing.assert_close(prediction["result"].probs, prediction["probs"])
     torch.testing.assert_close(fitted["estimator"].predict_proba(fitted["input"]), fitted["probs"])
+
+
+@pytest.mark.parametrize("way", ["convert", "load_conversion"])
+def test_a_stored_run_resumes_with_its_optimisers_state(way, tmp_path):
+    stored, model = torch.load(DATA / "run-format-1.pt"), Sequences()
+    if way == "convert":
+        assert "rnn.recurrent_call_0" in lbd.convert(model, "learnable").converted
+    else:
+        (tmp_path / "lbd.pt").write_bytes(stored["conversion"])
+        lbd.load_conversion(model, tmp_path / "lbd.pt")
+    optimizer = torch.optim.Adam(lbd.param_groups(model))
+    model.load_state_dict(stored["state_dict"])
+    optimizer.load_state_dict(stored["optimizer"])
+    assert list(model.state_dict()) == list(stored["state_dict"])
+    assert [name for name, _ in model.named_parameters()] == stored["parameters"]
+    torch.testing.assert_close(behaviour(model, stored["input"]), stored["behaviour"])
+    model.train()(stored["input"]).sum().backward()
+    optimizer.step()
+    assert {state["step"].item() for state in optimizer.state.values()} == {3}

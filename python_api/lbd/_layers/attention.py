@@ -49,9 +49,10 @@ class AttentionDropout(InnerDropout):
         return result
 
     def _logit(self, keys: int) -> Tensor | None:
-        if keys > self._width[0]:
-            self._set_width(keys)
+        """Also note the width. The KL needs it, and ``convert`` sees by it that a site has run."""
         keep_logit = self.keep_logit
+        if (keep_logit is not None or not torch.compiler.is_compiling()) and keys > self._width[0]:
+            self._set_width(keys)
         if keep_logit is not None and keep_logit.dtype in NARROW:
             warn_narrowed("keep_logit", keep_logit)
         return keep_logit
@@ -79,11 +80,7 @@ class AttentionDropout(InnerDropout):
 
     def _run(self, operands: Any, options: tuple[bool, float | None, bool]) -> Tensor:
         query, key, value, mask = operands
-        keep_logit = (
-            None
-            if self.keep_logit is None and torch.compiler.is_compiling()
-            else self._logit(key.size(-2))
-        )
+        keep_logit = self._logit(key.size(-2))
         if keep_logit is None:
             return attention(query, key, value, mask, self._p, None, *options)
         if query.is_cpu or query.is_meta:
@@ -106,11 +103,11 @@ class AttentionDropout(InnerDropout):
     def _drop_weights(self, weights: Tensor) -> Tensor:
         """For attention that stores its weights, with the examples along dimension 0."""
         x = torch.ones_like(weights[:1]) if self._shared else weights
-        if self.keep_logit is None:
-            self._logit(0 if torch.compiler.is_compiling() else weights.shape[-1])
+        keep_logit = self._logit(weights.shape[-1])
+        if keep_logit is None:
             y = self._drop(x, self._p, None)
-        else:
-            y = prepare_dropout(x, self._logit(weights.shape[-1]), ()).masked()
+        else:  # Not through the passes, which would pair it with a second one.
+            y = prepare_dropout(x, keep_logit, ()).masked()
         return weights * y if self._shared else y
 
 

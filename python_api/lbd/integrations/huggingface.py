@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import lbd
 from lbd._common.modules import check_number
 from lbd._common.readback import Readback
+from lbd._layers.attention import AttentionDropout
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.variational import VariationalLayer, variational_layers
 from lbd._objective.arm import UNBIASED, check_every
@@ -179,7 +180,10 @@ class Trainer(transformers.Trainer):
             keep_float32(self.model)
         if not (model.training and torch.is_grad_enabled()):
             return super().compute_loss(model, inputs, return_outputs, **kwargs)
-        layers = learnable_layers(self.model).values()
+        # Attention's rates always get the one-pass gradient.
+        layers = (
+            m for m in learnable_layers(self.model).values() if not isinstance(m, AttentionDropout)
+        )
         if (
             self._tuning is None
             and self.estimator in UNBIASED
