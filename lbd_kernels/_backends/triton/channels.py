@@ -34,6 +34,17 @@ def _tile(
 
 
 @triton.jit
+def _draw(key: tl.tensor, entry: tl.tensor) -> tl.tensor:
+    """The loop runs once. Triton 3.6 would otherwise redo the draw in the data's layout, where a
+    thread may have eight channels. It never redoes a while loop.
+    """
+    u, left = tl.zeros(entry.shape, tl.float32), tl.num_programs(1)
+    while left > 0:
+        u, left = uniform(key, entry // 8, entry % 8), left - 1
+    return u
+
+
+@triton.jit
 def _offsets(
     example: tl.tensor,
     channel: tl.tensor,
@@ -81,7 +92,7 @@ def channel_forward_kernel(
     example, slab, channel = _tile(channels, slabs, CHANNELS, INDEX)
     entry, real = example * channels + channel, channel < channels
     keep, scale = load_keep(rates, boundaries, entry % features, EACH)
-    u = uniform(load_key(key, device_key), entry // 8, entry % 8)
+    u = _draw(load_key(key, device_key), entry)
     other = mask(1.0 - u, keep, scale)
     if flips is not None:
         u = flip(u, keep, entry == tl.load(flips + example))
@@ -132,7 +143,7 @@ def channel_backward_kernel(
     example, slab, channel = _tile(channels, slabs, CHANNELS, INDEX)
     entry, real = example * channels + channel, channel < channels
     keep, scale = load_keep(rates, boundaries, entry % features, EACH)
-    u = uniform(load_key(key, device_key), entry // 8, entry % 8)
+    u = _draw(load_key(key, device_key), entry)
     m = mask(u, keep, scale)
     shift = None if bias is None else tl.load(bias + channel, mask=real)
     products = tl.zeros((CHANNELS, AREA), tl.float32)
