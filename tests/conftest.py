@@ -97,6 +97,25 @@ def cuda_on_host(tmp_path_factory):
     return ctypes.CDLL(str(path))
 
 
+def _hasten_the_interpreter(monkeypatch):
+    """It patches Triton's language anew for each call inside a kernel. Once a launch will do."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
 def _load(request, monkeypatch):
     name = request.param
     if name == "cuda-emulated":
@@ -106,6 +125,8 @@ def _load(request, monkeypatch):
     if name not in INSTRUCTION_SETS:
         if name == "triton" and not importlib.util.find_spec("triton"):
             missing("Triton is not installed")
+        if name == "triton" and choice.interpreting():
+            _hasten_the_interpreter(monkeypatch)
         return choice.load(name)
     try:
         choice.load("cpu")

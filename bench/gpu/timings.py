@@ -80,7 +80,7 @@ def _bert(compiled: bool) -> _Build:
             with device:
                 model = Encoder(contenders.CONTENDERS[name].dropout, **size)
             for block in list(model.blocks)[1:] if compiled else ():
-                block.compile(backend="aot_eager" if smoke else "inductor")
+                block.compile(backend="eager" if smoke else "inductor")
             calls[name] = partial(step, model, contenders.CONTENDERS[name].objective)
         return calls
 
