@@ -33,7 +33,7 @@ def problem(kind=VDARDRegressor, rows=300, width=12, noise=0.5, seed=0):
 
 
 @pytest.mark.filterwarnings("ignore")
-@parametrize_with_checks([VDARDClassifier(max_iter=2000), VDARDRegressor()])
+@parametrize_with_checks([VDARDClassifier(), VDARDRegressor()])
 @pytest.mark.slow
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
