@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 JOBS ?= 2
+# What the audit compiles with the oldest Triton.
+OLD_TRITON ?= triton
 
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
@@ -38,7 +40,7 @@ gpu-audit: $(VENV)/.extra-dev audit-triton-3.6
 	$(BIN)/python -m bench gpu-audit
 
 audit-triton-3.6: $(VENV)/.extra-dev $(VENV)/triton-3.6/.installed
-	PYTHONPATH=$(VENV)/triton-3.6 $(BIN)/python -m bench gpu-audit --only triton --out bench-out/triton-3.6
+	PYTHONPATH=$(VENV)/triton-3.6 $(BIN)/python -m bench gpu-audit --only '$(OLD_TRITON)' --out bench-out/triton-3.6
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info lbd_kernels/*.so
