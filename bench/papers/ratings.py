@@ -1,8 +1,6 @@
 """MovieLens ratings (Harper and Konstan 2015), and the split into held-out users."""
 
 import re
-from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from bench import tables
 from bench.report import BenchError
 
 SOURCE = (
@@ -19,7 +18,6 @@ SOURCE = (
 )
 _NAMES = ("u.data", "ratings.dat", "ratings.csv", "*.inter")
 _HEADINGS = ("user", "item|movie", "rating")
-_COMMAS = str.maketrans("\t;", ",,")
 _LIKED, _FEWEST = 4, 5  # A rating of 4 counts, and so does a user with five of those.
 Matrix = Any  # A sparse row of items for each user.
 
@@ -36,44 +34,42 @@ def find(data: Path) -> Path:
     raise BenchError(f"There is no u.data, ratings.dat or ratings.csv in {data}. {SOURCE}")
 
 
-def _columns(path: Path, header: str) -> list[int]:
-    names = header.lower().split(",")
-    found = [[i for i, name in enumerate(names) if re.search(h, name)] for h in _HEADINGS]
+def _columns(path: Path, table: tables.Table) -> list[int]:
+    if table.header is None:
+        if table.values.shape[1] not in (3, 4):
+            raise BenchError(
+                f"{path} has {table.values.shape[1]} columns, and no header to show which are the "
+                f"user, the item and the rating. {SOURCE}"
+            )
+        return [0, 1, 2]
+    found = [[i for i, name in enumerate(table.header) if re.search(h, name)] for h in _HEADINGS]
     if not all(found):
         raise BenchError(
-            f"{path} starts with {header[:80]!r}, which is neither a rating nor a header that "
-            f"names a user, an item and a rating. {SOURCE}"
+            f"{path} has the header {table.header}, which does not name a user, an item and a "
+            f"rating. {SOURCE}"
         )
     return [places[0] for places in found]
 
 
-def _table(path: Path, lines: Iterator[str]) -> tuple[NDArray[np.float64], list[int]]:
-    first, columns = next(lines, None), [0, 1, 2]
-    if first is not None and re.search("[a-df-z]", first, re.IGNORECASE):
-        columns, first = _columns(path, first), next(lines, None)
-    if first is None:
-        raise BenchError(f"{path} has no ratings. {SOURCE}")
-    rows = chain([first], lines)
-    return np.loadtxt(rows, delimiter=",", comments=None, quotechar='"', ndmin=2), columns
-
-
 def read(path: Path) -> NDArray[np.float64]:
-    """Return a row of user, item and rating for each line. Any usual sign may divide it."""
+    """Return a row of user, item and rating for each line."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            lines = (line.replace("::", ",").translate(_COMMAS).rstrip(", \n") for line in file)
-            table, columns = _table(path, filter(None, lines))
+        whole = tables.read(path)
     except (OSError, ValueError) as error:
-        cause = str(error).partition("; use")[0]  # NumPy goes on to advise its caller.
-        raise BenchError(f"{path} is cut short or is not ratings: {cause}. {SOURCE}") from error
-    if table.shape[1] <= max(columns) or not np.isfinite(table).all():
-        raise BenchError(f"{path} lacks a user, an item or a rating. {SOURCE}")
+        raise BenchError(
+            f"{path} is cut short or is not ratings: {str(error).strip()}. {SOURCE}"
+        ) from error
+    table, columns = whole.values, _columns(path, whole)
     times = table[:, -1]
     if table.shape[1] == 4 and len(table) > 1 and 1e8 < times[:-1].min() > 4 * times[-1]:
         raise BenchError(f"{path} is cut short, in the middle of a time. {SOURCE}")
+    if table.shape[1] == 4 and whole.header is None and times.max() < 1e8:
+        raise BenchError(f"{path} has a fourth column that is no time. Give it a header. {SOURCE}")
     ratings = table[:, columns]
     if len(strange := ratings[(ratings[:, 2] < 0) | (ratings[:, 2] > 5), 2]):
         raise BenchError(f"{path} has a rating of {strange[0]:g}, but 5 is the most. {SOURCE}")
+    if (ratings[:, :2] % 1).any():
+        raise BenchError(f"{path} has a user or an item that is not a whole number. {SOURCE}")
     return ratings
 
 

@@ -116,12 +116,27 @@ def test_the_loader_reads_windows_files(data, tmp_path):
     np.testing.assert_equal(uci_data.load(tmp_path / "uci", "yacht", 2), expected)
 
 
+@pytest.mark.parametrize("separator", [",", ", ", ";", "\t", " "])
+@pytest.mark.parametrize("top", ["", "x{0}c{0}y\n", "Yacht data, 2024\n\nx{0}c{0}y\n{0}{0}\n"])
+@pytest.mark.parametrize("numbered", [False, True])
+def test_the_loader_reads_a_spreadsheets_forms(data, tmp_path, separator, top, numbered):
+    expected = uci_data.load(tmp_path, "yacht", 2)
+    lines = (data / "data.txt").read_text().splitlines()
+    text = "\n".join(f"{i} " * numbered + line for i, line in enumerate(lines))
+    text = text.replace(" ", separator).replace(".", "," if separator in ";\t" else ".")
+    (data / "data.txt").write_text(top.format(separator) + text)
+    np.testing.assert_equal(uci_data.load(tmp_path, "yacht", 2), expected)
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
         ("data.txt", None, "Cannot read .*data.txt"),
-        ("data.txt", lambda text: "", "empty"),
-        ("data.txt", lambda text: "a b c\n" + text, "not a table of numbers"),
+        ("data.txt", lambda text: "", "no line of numbers"),
+        ("data.txt", lambda text: "#REF! 2 3\n" + text, "not a table of numbers"),
+        ("data.txt", lambda text: text.replace("\n", " 7\n"), "do not match the 4 columns"),
+        ("data.txt", lambda text: "7 " + text.replace("\n", "\n7 ")[:-2], "match the 4 columns"),
+        ("data.txt", lambda text: "1,234;2;3\n" * 200, "decimals or thousands"),
         ("data.txt", lambda text: text[:-40], "not a table of numbers"),
         ("data.txt", lambda text: text.split("\n", 1)[1], "do not match the 199 rows"),
         ("index_test_1.txt", lambda text: text.split("\n", 1)[1], "do not match the 200 rows"),

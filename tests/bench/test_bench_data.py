@@ -106,6 +106,22 @@ def test_ratings_are_the_same_in_every_form(tmp_path, header, separator, end, en
     assert ratings.read(ratings.find(tmp_path)).tolist() == [list(row[:3]) for row in ROWS]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1;2;3,5\n4;5;4\n",
+        "1\t2\t3,5\n4\t5\t4\n",
+        '1,2,"3,5"\n4,5,4\n',
+        "My ratings;;\n;;\nUSER;Item;Rating\n1;2;3,5\n;;\n4;5;4\n",
+        ",userId,movieId,rating\n0,1,2,3.5\n1,4,5,4\n",
+        "user id\titem id\trating\n1\t2\t3.5\n4\t5\t4\n",
+    ],
+)
+def test_ratings_as_a_spreadsheet_saves_them(tmp_path, text):
+    (file := tmp_path / "ratings.csv").write_text(text)
+    assert ratings.read(file).tolist() == [[1, 2, 3.5], [4, 5, 4]]
+
+
 def test_a_header_gives_the_order_of_the_columns(tmp_path):
     (file := tmp_path / "ratings.csv").write_text('"rating","movieId","userId"\n"4",2,1')
     assert ratings.read(file).tolist() == [[1, 2, 4]]
@@ -114,16 +130,19 @@ def test_a_header_gives_the_order_of_the_columns(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "has no ratings"),
-        ("userId,movieId,rating\n", "has no ratings"),
-        ("1,2,3,881250949\n1,3", "cut short.*columns changed"),
+        ("", "no line of numbers"),
+        ("userId,movieId,rating\n", "no line of numbers"),
+        ("1,2,3,881250949\n1,3", "cut short.*row 2 of numbers has a value missing"),
         ("1,2,3,881250949\n1,3,4,88125094", "middle of a time"),
-        ("1,2\n", "lacks a user"),
-        ("1,2,nan\n", "neither a rating nor a header"),
-        ("1,2,3\n1,2,nan\n", "lacks a user"),
-        ("1,2,3\n#REF!,2,3\n", "could not convert string '#REF!'"),
+        ("1,2\n", "has 2 columns"),
+        ("0,1,2,3\n1,1,3,4\n", "fourth column that is no time"),
+        ("0,1,2,3,881250949\n", "has 5 columns"),
+        ("1,2,3\n1,2,nan\n", "value missing"),
+        ("1,2,3\n#REF!,2,3\n", "could not convert string.*#REF!"),
+        ("#REF!,2,3\n1,2,3\n", "could not convert string.*#REF!"),
         ("3,1,242\n", "rating of 242"),
-        ("movieId,title,genres\n1,Toy Story,Comedy\n", "neither a rating nor a header"),
+        ("1;1,234;3,5\n", "not a whole number"),
+        ("movieId,year,length\n1,1995,81\n", "does not name a user"),
         ("PK\x03\x04\xff", "is not ratings"),
     ],
 )

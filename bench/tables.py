@@ -1,0 +1,76 @@
+"""Tables of numbers, as people and spreadsheets save them."""
+
+import io
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_DIVIDERS = re.compile(r"""::|[\s,;|"']+""")
+_BLANKS = r"\s+"
+
+
+class Table(NamedTuple):
+    header: list[str] | None  # In lower case.
+    values: np.ndarray
+
+
+def _words(line: str) -> list[str]:
+    return [word for word in _DIVIDERS.split(line) if word]
+
+
+def _first_row(lines: list[str]) -> int:
+    """Return the place of the first line of numbers. Those above it are titles and a header."""
+    for i, line in enumerate(lines):
+        numbers = [bool(_NUMBER.fullmatch(word)) for word in _words(line)]
+        is_damaged = sum(numbers) >= max(len(numbers) - 1, 2)  # It must not pass as a title.
+        if is_damaged or (numbers and all(numbers)):
+            return i
+    raise ValueError("it has no line of numbers")
+
+
+def _separator(row: str) -> str:
+    row = row.strip()
+    if found := next((sign for sign in ";|" if sign in row), None):
+        return found
+    return "," if "," in row and not re.search(r"[^,\s]\s+[^,\s]", row) else _BLANKS
+
+
+def _decimal(body: str, separator: str) -> str:
+    if (separator == "," and not re.search(r'"[-+]?\d*,\d', body)) or "," not in body:
+        return "."
+    if "." in body or not re.search(r"(,(\d{1,2}|\d{4,})|\b0,\d+)(?!\d)|,\d+[eE]", body):
+        example: Any = re.search(r"[\d.]*,[\d.,]*", body)
+        raise ValueError(
+            f"the comma in {example[0]} may mark decimals or thousands. Save it with decimal points"
+        )
+    return ","
+
+
+def read(path: Path) -> Table:
+    """Return a table with no cell missing. It raises OSError or ValueError, with the cause."""
+    lines = path.read_text(encoding="utf-8-sig").replace("::", "|").splitlines()
+    first = _first_row(lines)
+    separator, body = _separator(lines[first]), "\n".join(lines[first:])
+    options = {"sep": separator, "header": None, "skipinitialspace": True}
+    frame = pd.read_csv(
+        io.StringIO(body),
+        decimal=_decimal(body, separator),
+        dtype=np.float64,
+        **options,
+    ).dropna(how="all")
+    filled = frame.notna().any().to_numpy()
+    values = frame.to_numpy()[:, filled]
+    if len(gaps := np.flatnonzero(~np.isfinite(values).all(1))):
+        raise ValueError(f"its row {gaps[0] + 1} of numbers has a value missing")
+    above = [line for line in lines[:first] if _words(line)]
+    if not above:
+        return Table(None, values)
+    if separator == _BLANKS and "\t" in above[-1]:
+        options["sep"] = "\t"
+    names = pd.read_csv(io.StringIO(above[-1]), dtype=str, keep_default_na=False, **options).iloc[0]
+    header = [name.strip().lower() for name, used in zip(names, filled, strict=False) if used]
+    return Table(header if sum(map(bool, header)) >= values.shape[1] - 1 > 0 else None, values)
