@@ -58,7 +58,7 @@ def test_the_written_out_gradient_is_autograds(classes, form):
     objective = _logistic.Objective(features, classes)
     objective.parameters[:] = np.random.default_rng(0).normal(size=objective.parameters.shape)
     batch = features.rows(np.arange(5))
-    value = objective.evaluate(batch, batch.squared(), labels[:5], key=9)
+    value = objective.evaluate(batch, batch.squared(), labels[:5], np.ones(5, np.float32), key=9)
 
     parameters = torch.tensor(objective.parameters, dtype=torch.float64, requires_grad=True)
     weight, log_sigma2, bias = parameters.split(4)

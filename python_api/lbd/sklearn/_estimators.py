@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import Tags, check_random_state, check_scalar
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -18,6 +19,7 @@ from lbd._layers.variational import check_threshold
 from lbd.sklearn import _least_squares, _logistic
 from lbd.sklearn._features import Array, Features, standardise
 from lbd.sklearn._posterior import Posterior
+from lbd.sklearn._rows import check_weights, rows_to_fit
 
 _INPUT = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 
@@ -36,21 +38,25 @@ class _VDARD(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coef_")
 
-    def fit(self, X: Any, y: Any) -> Any:
-        """Fit to an array, a DataFrame or a sparse matrix. If this fails, nothing changes."""
+    def fit(self, X: Any, y: Any, *, sample_weight: Any = None) -> Any:
+        """Fit to an array, a DataFrame or a sparse matrix. If this fails, nothing changes.
+
+        ``sample_weight`` counts the rows: one of weight 2 is evidence as two alike would be. A few
+        rows that each have a wildly outlying cell are left out, with a warning.
+        """
         check_threshold(self.threshold)
         check_scalar(self.max_iter, "max_iter", numbers.Integral, min_val=1)
         if not check_scalar(self.tol, "tol", numbers.Real) >= 0:
             raise ValueError(f"tol must not be negative or NaN, but got {self.tol}. Try 0.001.")
         before = dict(vars(self))
         try:
-            self._fit(X, y, check_random_state(self.random_state))
+            self._fit(X, y, sample_weight, check_random_state(self.random_state))
         except BaseException:
             self.__dict__ = before
             raise
         return self
 
-    def _fit(self, X: Any, y: Any, random_state: np.random.RandomState) -> None:
+    def _fit(self, X: Any, y: Any, weights: Any, random_state: np.random.RandomState) -> None:
         raise NotImplementedError
 
     def _report(self, posterior: Posterior) -> None:
@@ -68,14 +74,12 @@ class _VDARD(BaseEstimator):
         return validate_data(self, X, reset=False, **_INPUT)
 
 
-def _standardise(X: Any, dtype: DTypeLike) -> tuple[Features, Array, Array]:
+def _standardise(X: Any, counts: Array, dtype: DTypeLike) -> tuple[Features, Array, Array]:
     """Return the features, and the mean and scale that they had."""
     scaler = StandardScaler(with_mean=False)
     for start in range(0, X.shape[0], 8192):
         rows = X[start : start + 8192].astype(np.float64)  # A copy.
-        if hasattr(rows, "sum_duplicates"):
-            rows.sum_duplicates()
-        scaler.partial_fit(rows)
+        scaler.partial_fit(rows, sample_weight=counts[start : start + 8192])
     if not np.isfinite(scaler.var_).all():
         raise ValueError("Input contains values whose squares overflow float64. Scale them down.")
     return standardise(X, scaler.mean_, scaler.scale_, dtype), scaler.mean_, scaler.scale_
@@ -92,12 +96,14 @@ class VDARDClassifier(ClassifierMixin, _VDARD):
         max_iter: The most steps of Adam, each on up to 512 rows.
         tol: The learning rate falls when the objective stops improving by this share of itself.
             The fit has converged when that has happened five times.
+        class_weight: A dict from labels to factors on their rows' weights, or ``"balanced"``.
         random_state: Seeds the noise and the batches: an int, a ``RandomState`` or None.
 
     Attributes:
         coef_: ``(n_classes, n_features)``, or ``(1, n_features)`` for two classes.
         intercept_: ``(n_classes,)`` or ``(1,)``.
         log_alpha_: The log of each weight's variance over its square, shaped like ``coef_``.
+        feature_importances_: Each feature's effect on the logits, for one standard deviation of it.
         classes_: The labels, sorted.
         n_iter_: The steps taken.
 
@@ -115,28 +121,47 @@ class VDARDClassifier(ClassifierMixin, _VDARD):
         threshold: float = 5.0,
         max_iter: int = 100_000,
         tol: float = 1e-3,
+        class_weight: Any = None,
         random_state: Any = None,
     ) -> None:
+        self.class_weight = class_weight
         self.threshold = threshold
         self.max_iter = max_iter
         self.tol = tol
         self.random_state = random_state
 
-    def _fit(self, X: Any, y: Any, random_state: np.random.RandomState) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"class_weight": None, **state})  # Format 1 has none.
+
+    def _class_factors(self, y: Array, labels: Array, counts: Array) -> Array:
+        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+            totals = np.bincount(labels, counts)
+            return totals[totals > 0].mean() / np.where(totals > 0, totals, np.inf)
+        factors = compute_class_weight(self.class_weight, classes=self.classes_, y=y)
+        if not (np.isfinite(factors).all() and (factors >= 0).all()):
+            raise ValueError(f"class_weight must be finite and not negative: {self.class_weight}.")
+        return factors
+
+    def _fit(self, X: Any, y: Any, weights: Any, random_state: np.random.RandomState) -> None:
         X, y = validate_data(self, X, y, **_INPUT)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
-        if len(self.classes_) < 2:
+        counts = check_weights(weights, len(labels))
+        counts = counts * self._class_factors(y, labels, counts)[labels]
+        if len(present := np.unique(y[counts > 0]).tolist()) < 2:
             raise ValueError(
                 "This solver needs samples of at least 2 classes in the data, but the data "
-                f"contains only one class: {self.classes_.tolist()[0]!r}"
+                f"contains only one class: {present[0] if present else None!r}, of rows with weight"
             )
-        features, mean, scale = _standardise(X, np.float32)
+        X, labels, counts = rows_to_fit(X, labels, counts)
+        features, mean, scale = _standardise(X, counts, np.float32)
         rng = np.random.default_rng(random_state.randint(2**31 - 1, size=4))
-        fit = _logistic.fit(features, labels, len(self.classes_), rng, self.max_iter, self.tol)
+        classes = len(self.classes_)
+        fit = _logistic.fit(features, labels, counts, classes, rng, self.max_iter, self.tol)
         self.log_alpha_ = np.ascontiguousarray(fit.log_alpha.T)
         self.coef_ = np.where(self.log_alpha_ > self.threshold, 0.0, fit.weight.T / scale)
         self.intercept_ = fit.bias - self.coef_ @ mean
+        self.feature_importances_ = np.abs(self.coef_).sum(0) * scale
         self._report(fit)
 
     def decision_function(self, X: Any) -> Array:
@@ -179,6 +204,8 @@ class VDARDRegressor(RegressorMixin, _VDARD):
         coef_: ``(n_features,)``.
         intercept_: A float.
         log_alpha_: The log of each weight's variance over its square, shaped like ``coef_``.
+        feature_importances_: Each feature's effect for one standard deviation of it, in the
+            target's standard deviations.
         noise_std_: The learned deviation of the target around the model.
         n_iter_: The iterations run.
 
@@ -202,12 +229,13 @@ class VDARDRegressor(RegressorMixin, _VDARD):
         self.tol = tol
         self.random_state = random_state
 
-    def _fit(self, X: Any, y: Any, random_state: np.random.RandomState) -> None:
+    def _fit(self, X: Any, y: Any, weights: Any, random_state: np.random.RandomState) -> None:
         X, y = validate_data(self, X, y, y_numeric=True, **_INPUT)
-        features, mean, scale = _standardise(X, np.float64)
-        target, (centre,), (unit,) = _standardise(y.astype(np.float64)[:, None], np.float64)
+        X, y, counts = rows_to_fit(X, y.astype(np.float64), check_weights(weights, len(y)))
+        features, mean, scale = _standardise(X, counts, np.float64)
+        target, (centre,), (unit,) = _standardise(y[:, None], counts, np.float64)
         fit, noise = _least_squares.fit(
-            features, target.times(np.ones(1)), self.threshold, self.max_iter, self.tol
+            features, target.times(np.ones(1)), counts, self.threshold, self.max_iter, self.tol
         )
         self.log_alpha_ = fit.log_alpha[:, 0]
         self.coef_ = np.where(
@@ -215,7 +243,8 @@ class VDARDRegressor(RegressorMixin, _VDARD):
         )
         self.intercept_ = float(centre - self.coef_ @ mean)
         self.noise_std_ = float(unit * np.sqrt(noise))
-        self._feature_mean, self._rows = mean, X.shape[0]
+        self.feature_importances_ = np.abs(self.coef_) * scale / unit
+        self._feature_mean, self._rows = mean, float(counts.sum())
         self._report(fit)
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:

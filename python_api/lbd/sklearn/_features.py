@@ -42,24 +42,31 @@ class Features:
             return product
         return product + np.multiply.outer(self._offset, values.sum(0, dtype=np.float64))
 
-    def gram(self) -> Array:
-        """Return ``self.T @ self``, for features whose mean is zero."""
-        product = self._stored.T @ self._stored
+    def gram(self, weights: Array) -> Array:
+        """Return ``self.T @ diag(weights) @ self``, for features whose weighted mean is zero."""
+        roots = np.sqrt(weights)[:, None]
+        scaled = self._stored if (weights == 1).all() else self._stored * roots
+        product = scaled.T @ scaled
         if self._offset is None:
             return product
-        return product.toarray() - self.shape[0] * np.outer(self._offset, self._offset)
+        return product.toarray() - weights.sum() * np.outer(self._offset, self._offset)
 
 
 def standardise(X: Any, mean: Array, scale: Array, dtype: DTypeLike) -> Features:
     """Return ``(X - mean) / scale``. ``X`` is an array or a CSR matrix, and is not changed.
 
-    Sparse features are always float64, because their products cancel against the offset's.
+    Sparse features are always float64, because their products cancel against the offset's. Columns
+    that are mostly filled could cancel to nothing, and so are stored centred.
     """
     if sparse.issparse(X):
         stored = sparse.csr_array(X, dtype=np.float64, copy=True)
         stored.sum_duplicates()
+        filled = np.bincount(stored.indices, minlength=len(mean)) > stored.shape[0] / 2
+        if filled.any():
+            shift = sparse.csr_array(np.where(filled, mean, 0)[None])
+            stored = stored - sparse.csr_array(np.ones((stored.shape[0], 1))) @ shift
         stored.data /= scale[stored.indices]
-        return Features(stored, -mean / scale)
+        return Features(stored, np.where(filled, 0, -mean / scale))
     stored = np.empty(X.shape, dtype)
     for start in range(0, len(X), 4096):  # In float64, but not all at once.
         stored[start : start + 4096] = (X[start : start + 4096] - mean) / scale

@@ -28,10 +28,11 @@ _LEAST_NOISE = 1e-12  # Of the target's variance. An exact fit would have no opt
 class _Ridge:
     """Solves ``(Z^T Z / n + diag(alpha)) w = Z^T y / n`` over a shrinking set of features."""
 
-    def __init__(self, features: Features, target: Array) -> None:
-        self._features = features
+    def __init__(self, features: Features, target: Array, counts: Array) -> None:
+        self._features, self._shares = features, counts / counts.sum()
+        self._counts = counts
         self._gram: Array | None = None
-        self.correlation = features.transpose_times(target) / len(target)
+        self.correlation = features.transpose_times(self._shares * target)
 
     def keep(self, index: Array) -> None:
         self.correlation = self.correlation[index]
@@ -41,15 +42,15 @@ class _Ridge:
             self._gram = self._gram[np.ix_(index, index)]
 
     def solve(self, alpha: Array, start: Array) -> Array:
-        z, rows, width = self._features, self._features.shape[0], len(alpha)
+        z, shares, width = self._features, self._shares, len(alpha)
         if width <= _WIDEST_GRAM:
             if self._gram is None:
-                self._gram = z.gram() / rows
+                self._gram = z.gram(self._counts) / self._counts.sum()
             # Rounding can leave the Gram matrix of dependent features short of definite.
             system = self._gram + np.diag(np.maximum(alpha, 1e-13 * width))
             return linalg.cho_solve(linalg.cho_factor(system), self.correlation)
         shape = width, width
-        system = LinearOperator(shape, lambda w: z.transpose_times(z.times(w)) / rows + alpha * w)
+        system = LinearOperator(shape, lambda w: z.transpose_times(shares * z.times(w)) + alpha * w)
         diagonal = LinearOperator(shape, lambda w: w / (1 + alpha))
         # Stopping early still lowers the objective, and the next iteration goes on from there.
         return cg(system, self.correlation, start, rtol=1e-12, maxiter=30, M=diagonal)[0]
@@ -62,18 +63,19 @@ def _kl_slope(log_alpha: Array) -> Array:
 
 
 def fit(
-    features: Features, target: Array, threshold: float, max_iter: int, tol: float
+    features: Features, target: Array, counts: Array, threshold: float, max_iter: int, tol: float
 ) -> tuple[Posterior, float]:
     """Return the posterior and the noise's variance, for a standardised target.
 
-    Each time that the weights settle, those above the threshold leave and the rest are refitted.
+    Each row stands for ``counts`` of its kind. Each time that the weights settle,
+    those above the threshold leave and the rest are refitted.
     """
-    rows, width = features.shape
-    ridge, live = _Ridge(features, target), np.arange(width)
+    rows, width = float(counts.sum()), features.shape[1]
+    ridge, live = _Ridge(features, target, counts), np.arange(width)
     # With rows to spare, start from least squares: a heavy ridge would lose, for good, a signal
     # that lies in the difference of two similar features. Without, that start would fit the noise.
     weights, log_alphas = np.zeros(width), np.full(width, -20.0 if rows > 2 * width else 0.0)
-    power = noise = max(float(target @ target) / rows, _LEAST_NOISE)
+    power = noise = max(float(counts * target @ target) / rows, _LEAST_NOISE)
     iteration, converged = 0, False
     while iteration < max_iter and not converged:
         iteration += 1

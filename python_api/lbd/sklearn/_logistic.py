@@ -35,7 +35,7 @@ class Objective:
         self._kl_gradients = [[torch.from_numpy(part)] for part in self._gradients[:2]]
         self._kl_kernel = host_kernel("variational_kl", KlForm((self.weight.size,), *_HOST), True)
 
-    def evaluate(self, x: Features, x2: Features, labels: Array, key: int) -> float:
+    def evaluate(self, x: Features, x2: Features, labels: Array, counts: Array, key: int) -> float:
         """Return an estimate from one batch and its squares, and leave that of ``gradient``."""
         sigma2 = np.exp(self.log_sigma2)
         # Outputs go first, since NumPy is slow to reduce along a short last axis.
@@ -43,7 +43,7 @@ class Objective:
         variance = _tensor(x2.times(sigma2).T)
         form, sample = SampleForm(mean.numel(), *_HOST, torch.float32), torch.empty_like(mean)
         host_kernel("sample", form, False)(key, mean, variance, sample)
-        loss, by_mean = _cross_entropy(sample.numpy(), labels)
+        loss, by_mean = _cross_entropy(sample.numpy(), labels, counts)
         share = self.rows / len(labels)
         by_mean *= share
         host_kernel("sample", form, True)(key, _tensor(by_mean), variance, sample)
@@ -60,7 +60,7 @@ def _tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(array, np.float32))
 
 
-def _cross_entropy(logits: Array, labels: Array) -> tuple[float, Array]:
+def _cross_entropy(logits: Array, labels: Array, counts: Array) -> tuple[float, Array]:
     """Return the summed loss of ``(outputs, rows)`` logits, and its gradient."""
     binary = len(logits) == 1
     if binary:
@@ -71,21 +71,23 @@ def _cross_entropy(logits: Array, labels: Array) -> tuple[float, Array]:
     right = labels, np.arange(len(labels))
     gradient /= total
     gradient[right] -= 1
-    return float((np.log(total) - logits[right]).sum()), gradient[1:] if binary else gradient
+    gradient *= counts
+    loss = float((counts * (np.log(total) - logits[right])).sum())
+    return loss, gradient[1:] if binary else gradient
 
 
 def _batches(
-    features: Features, labels: Array, rng: np.random.Generator
-) -> Iterator[tuple[Features, Features, Array]]:
+    features: Features, labels: Array, counts: Array, rng: np.random.Generator
+) -> Iterator[tuple[Features, Features, Array, Array]]:
     rows = len(labels)
     if rows <= _BATCH:
-        whole = features, features.squared(), labels
+        whole = features, features.squared(), labels, counts
         while True:
             yield whole
     while True:
         for index in np.array_split(rng.permutation(rows), math.ceil(rows / _BATCH)):
             x = features.rows(index)
-            yield x, x.squared(), labels[index]
+            yield x, x.squared(), labels[index], counts[index]
 
 
 def _steps_in_a_round(rows: int) -> int:
@@ -97,6 +99,7 @@ def _steps_in_a_round(rows: int) -> int:
 def fit(
     features: Features,
     labels: Array,
+    counts: Array,
     classes: int,
     rng: np.random.Generator,
     max_iter: int,
@@ -113,7 +116,8 @@ def fit(
     # and step gently, or it clips those gradients and lets the feature's weights run away.
     first_rate, decay = 0.5 / math.sqrt(steps_in_a_round), 1 - 0.5 / steps_in_a_round
     total, best, waited, stage = 0.0, math.inf, 0, 0
-    for step, batch in zip(range(1, max_iter + 1), _batches(features, labels, rng), strict=False):
+    batches = _batches(features, labels, counts.astype(np.float32), rng)
+    for step, batch in zip(range(1, max_iter + 1), batches, strict=False):
         total += objective.evaluate(*batch, int(rng.integers(2**63)))
         first += 0.1 * (objective.gradient - first)
         second += (1 - decay) * (np.square(objective.gradient) - second)
