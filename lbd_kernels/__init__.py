@@ -14,7 +14,7 @@ from lbd_kernels._dropout.prepare import prepare as prepare_dropout
 from lbd_kernels._dropout.tokens import Recipient, attach_gap, is_token
 from lbd_kernels._gate import check_input
 from lbd_kernels._layout import Layout
-from lbd_kernels._noise import Key, is_capturing, key_fingerprint, key_tensor, rank
+from lbd_kernels._noise import Key, is_capturing, key_fingerprint, key_tensor, one_cpu_key, rank
 from lbd_kernels._variational.form import KL_CONSTANTS, Constants, KlForm, SampleForm
 from lbd_kernels._variational.kl import variational_kl
 from lbd_kernels._variational.linear import variational_linear

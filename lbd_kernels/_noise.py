@@ -11,7 +11,8 @@ the rank and the device's index shift the key.
 import array
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -69,6 +70,20 @@ def _draw_cpu_key() -> Key:
     else:
         fill(_KEYS)
     return memory[0]
+
+
+@contextmanager
+def one_cpu_key() -> Iterator[None]:
+    """Give this thread's eager calls on the CPU one key, which rewinding the generator would do
+    only if no other thread drew from it.
+    """
+    _draw_cpu_key()
+    parts = _scratch.parts
+    _scratch.parts = (lambda *bounds: None), parts[1]  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        _scratch.parts = parts
 
 
 def _gpu_key_source(device: torch.device) -> Callable[[], Key]:

@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 _MODULE_MEMBERS = (
     "_apply",
     "_buffers",
+    "_compiled_call_impl",
     "_conv_forward",
     "_forward_hooks",
     "_forward_pre_hooks",
@@ -105,6 +106,15 @@ def bare_apply(function: type[Function]) -> Callable[..., Any]:
     """
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(Function, function).apply  # type: ignore[misc]
+
+
+def is_assigning(metadata: dict[str, Any]) -> bool:
+    """Whether the ``load_state_dict`` that gave a module this metadata has ``assign=True``."""
+    return bool(metadata.get("assign_to_params_buffers"))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return COMPILED_CHILD in module._modules or module._compiled_call_impl is not None
 
 
 def is_fsdp_module(module: nn.Module) -> bool:

@@ -129,6 +129,8 @@ def test_both_passes_see_the_same_dropout_in_a_cudnn_rnn(estimator, monkeypatch)
         torch, "set_rng_state", lambda state: (set_state(state), setattr(Recurrent, "stale", True))
     )
     model = nn.Sequential(Recurrent(1, 1), lbd.LearnableDropout())
+    Recurrent.masks = []
+    lbd.arm_loss(model, lambda: model(torch.ones(3, 5)).sum(1))  # A first step runs experiments.
     for _ in range(3):
         Recurrent.masks = []
         lbd.arm_loss(model, lambda: model(torch.ones(3, 5)).sum(1), estimator=estimator)

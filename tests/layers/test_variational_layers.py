@@ -311,7 +311,7 @@ def test_both_of_arms_passes_see_the_same_weight_noise():
     layer.register_forward_hook(lambda *call: outputs.append(call[2]))
     model, x = nn.Sequential(layer, lbd.LearnableDropout(0.5)), torch.randn(5, 3)
     lbd.arm_loss(model, lambda: model(x).square().sum(1)).backward()
-    assert torch.equal(*outputs)
+    assert torch.equal(outputs[0], outputs[-1])
     assert all(p.grad.any() for p in model.parameters())
 
 

@@ -1,10 +1,17 @@
 """What the functions that save and load have in common."""
 
+import io
 import os
+import pickletools
+import shutil
 import uuid
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 def check_arguments(caller: str, model: object, path: object, hint: str = "") -> None:
@@ -16,13 +23,63 @@ def check_arguments(caller: str, model: object, path: object, hint: str = "") ->
 
 
 def write_whole(path: str | os.PathLike[str], contents: bytes | memoryview) -> None:
-    """Write a file, replacing an existing one only once the new one is whole."""
+    """Write a file. An existing one keeps its permissions, and lasts until the new one is whole."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: its folder does not exist. Create it first.")
+    exists = target.exists()
+    if exists and not target.is_file():
+        kind = IsADirectoryError if target.is_dir() else OSError
+        raise kind(f"Cannot write {path}: it is not an ordinary file. Pass a file's name.")
+    if exists and not os.access(target, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: it is read-only. Pass another name.")
     scratch = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        scratch.write_bytes(contents)
+        with scratch.open("xb") as file:
+            if exists:  # Before there is anything in it to read.
+                shutil.copymode(target, scratch)
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def size_limit(tensors: Iterable[object]) -> int:
+    """Return the most bytes that a file about these tensors can need: all in float64, and 16 MB."""
+    return 2**24 + sum(8 * x.numel() + 2048 for x in tensors if isinstance(x, Tensor))
+
+
+def read_at_most(file: io.BufferedIOBase, limit: int) -> bytes:
+    """Read a piece at a time, since one large read would set all of the limit aside."""
+    pieces: list[bytes] = []
+    while piece := file.read(2**20):
+        pieces.append(piece)
+        if len(pieces) > limit // 2**20 + 1:
+            raise ValueError(f"it holds over {limit // 2**20} MB, more than this model could need")
+    return b"".join(pieces)
+
+
+def unpack(contents: bytes) -> Any:
+    """``torch.load``, which runs no code, after the checks that it leaves out."""
+    with zipfile.ZipFile(io.BytesIO(contents)) as archive:
+        entries = archive.infolist()
+        if sum(entry.file_size for entry in entries) > len(contents):
+            raise ValueError("it is compressed, which torch.save never does")
+        for entry in entries:
+            if not entry.CRC:  # As after torch.serialization.set_crc32_options(False).
+                del entry.CRC
+            data = archive.read(entry)  # This compares the checksum, if there is one.
+            if entry.filename.endswith("/data.pkl") and any(
+                str(name).endswith(" bytearray") for _, name, _ in pickletools.genops(data)
+            ):
+                raise ValueError("it asks for memory that it has no data for")
+    return torch.load(io.BytesIO(contents), map_location="cpu", weights_only=True)
+
+
+def damaged(path: object, writer: str, error: object, cure: str) -> ValueError:
+    cause = str(error).partition("\n")[0][:200].rstrip(".")
+    return ValueError(
+        f"{path} is damaged, or did not come from lbd.{writer} ({cause}). Copy it again, or {cure}."
+    )

@@ -1,43 +1,83 @@
-"""Changing how a model runs, for a while."""
+"""Changing how a model runs for a while, in a way that calls on several threads may overlap."""
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from lbd_kernels import torch_private
+
+lock = threading.RLock()
+# For each module in use, the flag that it had, and then each call's request, oldest first.
+_flags: dict[nn.Module, dict[object, bool]] = {}
 
 
 @contextmanager
 def modes(training: Mapping[nn.Module, bool]) -> Iterator[None]:
-    """Set each module's own flag, and put it back. ``train()`` may be overridden to do more."""
-    saved = {module: module.training for module in training}
+    """Set each module's own flag, and put it back. ``train()`` may be overridden to do more.
+
+    Of overlapping calls the latest counts, and the last to end restores the flag.
+    """
+    call = object()
     try:
-        for module, flag in training.items():
-            module.training = flag
+        with lock:
+            for module, flag in training.items():
+                _flags.setdefault(module, {None: module.training})[call] = flag
+                if module.training != flag:
+                    module.training = flag
         yield
     finally:
-        for module, flag in saved.items():
-            module.training = flag
+        with lock:
+            for module in training.keys() & _flags.keys():
+                requests = _flags[module]
+                requests.pop(call, None)
+                if module.training != (flag := next(reversed(requests.values()))):
+                    module.training = flag
+                if len(requests) == 1:
+                    del _flags[module]
+
+
+class _PassThrough(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+
+def no_fast_path(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]:
+    """Keep torch's transformer layers off their fused kernel, which calls no submodule.
+
+    They leave it under any function mode. Unlike their own switch, that holds for one thread.
+    """
+    needed = any(isinstance(module, nn.MultiheadAttention) for module in modules)
+    return _PassThrough() if needed else nullcontext()
+
+
+class _ProcessWide:
+    """A setting that torch has only for the whole process. It lasts until its last user ends."""
+
+    def __init__(self, setting: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._setting, self._users, self._stack = setting, 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with lock:
+            if not self._users:
+                self._stack.enter_context(self._setting())
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()
 
 
 @contextmanager
-def no_fast_path() -> Iterator[None]:
-    """Keep torch's transformer layers off their fused kernel, which calls no submodule."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
-
-
-@contextmanager
-def no_cudnn() -> Iterator[None]:
-    """Turn cuDNN off. ``cudnn.flags()`` would raise once the newer TF32 settings are in use."""
+def _cudnn_off() -> Iterator[None]:
+    """``cudnn.flags()`` would raise once the newer TF32 settings are in use."""
     enabled = torch.backends.cudnn.enabled
     try:
         torch.backends.cudnn.enabled = False
@@ -46,8 +86,11 @@ def no_cudnn() -> Iterator[None]:
         torch.backends.cudnn.enabled = enabled
 
 
+no_cudnn = _ProcessWide(_cudnn_off)
+_eager = _ProcessWide(lambda: torch.compiler.set_stance("force_eager"))
+
+
 def eagerly() -> AbstractContextManager[Any]:
     """Set compiled graphs aside: they do not run hooks that were added after them."""
     # If the compiler is not loaded then nothing is compiled, and loading it is slow.
-    loaded = torch_private.COMPILER_MODULE in sys.modules
-    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
+    return _eager if torch_private.COMPILER_MODULE in sys.modules else nullcontext()

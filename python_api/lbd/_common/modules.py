@@ -43,7 +43,8 @@ def warn_narrowed(name: str, parameter: Tensor) -> None:
     if not torch.compiler.is_compiling():
         warnings.warn(
             f"An lbd layer's {name} has been cast to {parameter.dtype}, which rounds its rates. "
-            "Under FSDP2, call lbd.integrations.keep_float32(model) after fully_shard.",
+            "Cast the model with .to(), and not each parameter. Under FSDP2, call "
+            "lbd.integrations.keep_float32(model) after fully_shard.",
             stacklevel=1,
         )
 

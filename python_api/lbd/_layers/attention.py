@@ -12,7 +12,7 @@ from lbd._common.modules import NARROW, warn_narrowed
 from lbd._common.uncompiled import uncompiled
 from lbd._layers.host_rates import rate_on_host
 from lbd._layers.inner import InnerDropout
-from lbd_kernels import attention, prepare_dropout
+from lbd_kernels import attention, one_cpu_key, prepare_dropout
 
 MULTI_HEAD_RATE = 10  # The place of dropout_p among multi_head_attention_forward's arguments.
 
@@ -88,16 +88,21 @@ class AttentionDropout(InnerDropout):
         return _on_a_gpu(operands, keep_logit, options)
 
     def _attend_alike(self, operands: Any, options: Any) -> Tensor:
-        """Each example starts from the same state of the generator."""
+        """Each example gets the same key, or in torch's kernel the same state of the generator."""
         query, outputs = operands[0], []
+
+        def attend(i: int) -> Tensor:
+            whole = (t is None or t.dim() < query.dim() or len(t) == 1 for t in operands)
+            own = [t if it else t[i : i + 1] for t, it in zip(operands, whole, strict=True)]
+            return self._run(own, options)
+
+        if query.is_cpu and query.dtype != torch.float64:
+            with one_cpu_key():
+                return torch.cat([*map(attend, range(len(query)))])
         devices = [] if query.is_cpu else [query.device]
         for i in range(len(query)):
-            own = [
-                t if t is None or t.dim() < query.dim() or len(t) == 1 else t[i : i + 1]
-                for t in operands
-            ]
             with torch.random.fork_rng(devices, enabled=i + 1 < len(query)):
-                outputs.append(self._run(own, options))
+                outputs.append(attend(i))
         return torch.cat(outputs)
 
     def _drop_weights(self, weights: Tensor) -> Tensor:

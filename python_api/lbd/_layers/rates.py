@@ -12,8 +12,11 @@ from torch import Tensor, nn
 
 from lbd._common.modules import check_number, forgive_missing
 from lbd._common.readback import Readback
+from lbd._common.stalls import warn_under_stock_trainer
 from lbd._layers.fusion import check_activation
+from lbd._layers.loading import StartsAfterMeta
 from lbd._layers.stored import NAMES, PriorAndWidth
+from lbd_kernels import torch_private
 
 # A rate has collapsed when it is under this, and under a tenth of the rate last set.
 _COLLAPSED = 0.01
@@ -24,13 +27,18 @@ def keep_logit_of(p: float) -> float:
     return math.log((1 - p) / p)
 
 
-class Rates(PriorAndWidth):
+class Rates(StartsAfterMeta, PriorAndWidth):
     """A dropout layer without its forward pass."""
 
     keep_logit: nn.Parameter | None
     _channel_masks: ClassVar[bool]
+    _rate_name = "keep_logit"
     _batch_dim: int | None = 0
-    _origin: str | None = None  # How convert put it here: "module", "call" or "inserted".
+    # How convert put it here: "module", "adapter", "call" or "inserted".
+    _origin: str | None = None
+    _p_before_off = 0.0
+    _held = False  # The user froze this very layer, and so needs no warning.
+    _times_trained = 0  # How often it has left training mode.
     _activation: str | None = None
     _tuned = False
     _marker: Tensor | None = None  # Empty. It follows a frozen layer from device to device.
@@ -87,9 +95,18 @@ class Rates(PriorAndWidth):
 
     def reset_parameters(self) -> None:
         """Set the rates back to ``p``, and the prior to the one that the layer was built with."""
-        if self.keep_logit is not None:
-            nn.init.constant_(self.keep_logit, keep_logit_of(self._p or self._prior))
+        self._start(lambda tensor: True)
+
+    def _start(self, is_blank: Callable[[Tensor], bool]) -> None:
+        if self.keep_logit is None:
+            return
+        # Not by nn.init, which transformers and others turn off while they build a model.
+        if is_blank(self.keep_logit):
+            p = self._p or self._p_before_off or self._prior
+            self.keep_logit.detach().fill_(keep_logit_of(p))
+        if is_blank(self.prior_logit):
             self.prior_logit.fill_(keep_logit_of(self._prior))
+        if (count := self._buffers["feature_count"]) is None or is_blank(count):
             self._buffers["feature_count"] = None
             self._set_width(self.num_features or 0)
 
@@ -101,13 +118,24 @@ class Rates(PriorAndWidth):
         """Note that a tuner moves the rate, though it turns ``requires_grad`` off."""
         self._tuned = True
 
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        self._held = not requires_grad
+        return super().requires_grad_(requires_grad)
+
+    def _has_run(self) -> bool:
+        """Whether it is known to have masked something. A rate per feature leaves no sign."""
+        return self.num_features is None and self._count_features() > 0
+
     def _rate_moves(self) -> bool:
         """Whether the rate is learned, by a tuner or by the training loss."""
         return self.keep_logit is not None and (self._tuned or self.keep_logit.requires_grad)
 
     @property
     def p(self) -> float:
-        """The drop rate last set. Assigning it resets every rate; 0 turns the layer off."""
+        """The drop rate last set. Assigning it resets every rate.
+
+        0 turns the layer off. Assigning the earlier value then turns it on with its learned rates.
+        """
         return self._p
 
     @p.setter
@@ -121,8 +149,10 @@ class Rates(PriorAndWidth):
                 f"A learnable p must be strictly between 0 and 1, or 0 to turn the layer off, "
                 f"but got {p}. To drop everything, use a layer with learn=False."
             )
-        elif p > 0:
-            nn.init.constant_(self.keep_logit, keep_logit_of(p))
+        elif p == 0:
+            self._p_before_off = self._p or self._p_before_off
+        elif self._p or p != self._p_before_off:
+            self.keep_logit.detach().fill_(keep_logit_of(p))
         self._p = p
 
     @property
@@ -165,6 +195,10 @@ class Rates(PriorAndWidth):
         was_training = self.training
         super().train(mode)
         collapse_checks.poll()
+        if mode and self.keep_logit is not None:
+            warn_under_stock_trainer()
+        if was_training and not mode and self._tuned:
+            self._times_trained += 1
         readable = type(self.keep_logit) is nn.Parameter  # Not sharded, nor fake.
         if readable and was_training and not (mode or self._collapse_reported or self._tuned):
             collapse_checks.read(self.get_parameter("keep_logit"), self._report_collapse)
@@ -186,7 +220,9 @@ class Rates(PriorAndWidth):
         # Follow the model to its device, but never to its dtype: a bfloat16 logit cannot move.
         def move(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
-            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+            if moved.dtype == torch.float32 or not tensor.is_floating_point():
+                return moved
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device, torch.float32)
 
         if "keep_logit" in self._parameters and self.keep_logit is None:
             self._mark(move(torch.empty(0, device="cpu") if self._marker is None else self._marker))
@@ -194,9 +230,16 @@ class Rates(PriorAndWidth):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        if self._origin and self.keep_logit is not None and not self.keep_logit.is_meta:
-            _, prefix, _, _, missing_keys, *_ = args
-            forgive_missing([prefix + name for name in ("keep_logit", *NAMES)], missing_keys)
+        if self._origin and self.keep_logit is not None:
+            _, prefix, metadata, _, missing_keys, *_ = args
+            keys = [prefix + name for name in ("keep_logit", *NAMES)]
+            if forgive_missing(keys, missing_keys) and torch_private.is_assigning(metadata):
+                self._leave_meta()
+
+    def _leave_meta(self) -> None:
+        """A plain checkpoint has nothing for this layer, not even a device."""
+        if self._is_on_meta():
+            self.to_empty(device="cpu")
 
     def extra_repr(self) -> str:
         parts = [f"p={self._p}"]

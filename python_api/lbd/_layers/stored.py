@@ -53,7 +53,7 @@ class PriorAndWidth(nn.Module):
     def _empty_places(self) -> None:
         """Take over what a tool has left in the table of buffers."""
         if self._buffers.get("prior_logit") is not None:
-            self._prior_logit, self._buffers["prior_logit"] = self.prior_logit, None
+            self._prior_logit, self._buffers["prior_logit"] = self.prior_logit.float(), None
         if self._width[0] and self._prior_logit is not None:
             self._buffers["feature_count"] = None
 

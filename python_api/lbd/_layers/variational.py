@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from lbd._common.modules import NARROW, check_number, forgive_missing, warn_narrowed
+from lbd._common.stalls import warn_under_stock_trainer
+from lbd._layers.loading import StartsAfterMeta
 from lbd._layers.symbolic import record_call
 from lbd_kernels import sample, torch_private, variational_linear
 
@@ -32,12 +34,13 @@ def in_format_of(old: Tensor, new: Tensor) -> Tensor:
     return new
 
 
-class VariationalLayer(nn.Module):
+class VariationalLayer(StartsAfterMeta):
     """The noise and its parameter. Subclasses give the linear map, and the stock parameters."""
 
     weight: Tensor
     bias: Any  # A tensor or None. The stock layers annotate it in different ways.
     log_sigma2: nn.Parameter
+    _rate_name = "log_sigma2"
     _output_dim: ClassVar[int] = 0  # Of the weight.
     _stock_class: type[nn.Module] | None = None  # What it was before convert.
 
@@ -74,6 +77,17 @@ class VariationalLayer(nn.Module):
         if hasattr(self, "log_sigma2"):  # The stock constructor calls this before it exists.
             nn.init.constant_(self.log_sigma2, self._init_log_sigma2)
 
+    def _start(self, is_blank: Callable[[Tensor], bool]) -> None:
+        if is_blank(self.log_sigma2) and is_blank(self.weight):
+            self.log_sigma2.detach().fill_(self._init_log_sigma2)
+        elif is_blank(self.log_sigma2):
+            self._start_unpruned()
+
+    def train(self, mode: bool = True) -> Any:
+        if mode:
+            warn_under_stock_trainer()
+        return super().train(mode)
+
     def _start_unpruned(self) -> None:
         """Give the weights their starting variance, or less where that would prune one."""
         weight, start = self.weight.detach().to(self.log_sigma2.dtype), self._init_log_sigma2
@@ -81,7 +95,7 @@ class VariationalLayer(nn.Module):
         if not self.group_sparsity:  # A zero is the same pruned or not.
             log_sigma2 = log_sigma2.masked_fill(weight == 0, start)
         if self.log_sigma2.is_meta and not weight.is_meta:
-            self.log_sigma2 = nn.Parameter(log_sigma2, self.log_sigma2.requires_grad)
+            self._parameters["log_sigma2"] = nn.Parameter(log_sigma2, self.log_sigma2.requires_grad)
         else:
             self.log_sigma2.detach().copy_(log_sigma2)
 

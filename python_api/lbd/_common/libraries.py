@@ -1,0 +1,53 @@
+"""What lbd knows of transformers' and peft's models. It imports neither.
+
+The private methods of transformers' ``Trainer`` are in ``integrations/_trainer_private.py``.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+INITIALISED = "_is_hf_initialized"  # transformers' mark on what it has loaded or initialised.
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Test against a class of a library that may not be loaded."""
+    cls = getattr(sys.modules.get(module), name, None)
+    return cls is not None and isinstance(value, cls)
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_config(value: object) -> bool:
+    return is_instance(value, "transformers.configuration_utils", "PreTrainedConfig")
+
+
+def is_peft_tuner(module: object) -> bool:
+    """Whether this is what ``get_peft_model`` puts round a model, and keeps as ``base_model``."""
+    return is_instance(module, "peft.tuners.tuners_utils", "BaseTuner")
+
+
+def is_peft_layer(module: nn.Module) -> bool:
+    return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+
+
+def adapter_dropouts(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
+    """Yield the attribute, adapter and dropout of a peft layer. One at rate 0 is an Identity."""
+    for attribute, held in module._modules.items() if is_peft_layer(module) else ():
+        if attribute.endswith("_dropout") and isinstance(held, nn.ModuleDict):
+            for adapter, dropout in held.items():
+                yield attribute, adapter, dropout
+
+
+def adapter_owner(model: nn.Module) -> Any:
+    """Return the outermost module that has adapters' configs, or None."""
+    owners = (m for m in model.modules() if "peft_config" in vars(m) or _wraps_a_tuner(m))
+    return next(owners, None)
+
+
+def _wraps_a_tuner(module: nn.Module) -> bool:
+    return is_peft_tuner(module._modules.get("base_model"))
