@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import threading
 import warnings
 
@@ -108,7 +109,7 @@ def test_a_closure_that_raises_leaves_no_trace_of_the_antithetic_pass(x, failing
 
     def closure():
         passes.append(losses(model, x))
-        if len(passes) == failing_pass:
+        if torch.is_grad_enabled() == (failing_pass == 2):
             raise KeyboardInterrupt
         return passes[-1]
 
@@ -246,7 +247,7 @@ def test_a_closure_that_calls_no_learnable_layer(arm_loss, x):
 )
 def test_passes_that_differ(x, second, message):
     model = nn.Sequential(lbd.LearnableDropout(0.5), lbd.LearnableDropout(0.5))
-    passes = iter([lambda m, x: m[0](x), second])
+    passes = itertools.chain([lambda m, x: m[0](x)], itertools.repeat(second))
     with pytest.raises(RuntimeError, match=message):
         lbd.arm_loss(model, lambda: next(passes)(model, x).sum(1))
 
@@ -379,7 +380,7 @@ def test_flip_keeps_what_modules_stored_in_the_ordinary_pass_even_if_its_own_rai
 )
 def test_flips_that_were_drawn_for_other_calls_are_refused(x, second):
     model = nn.Sequential(lbd.LearnableDropout(0.5), lbd.LearnableDropout(0.5))
-    passes = iter([lambda m, x: m[0](x), second])
+    passes = itertools.chain([lambda m, x: m[0](x)], itertools.repeat(second))
     with pytest.raises(RuntimeError, match="different dropout layers"):
         lbd.arm_loss(model, lambda: next(passes)(model, x).sum(1), estimator="flip")
 
@@ -410,4 +411,4 @@ def test_flip_warns_once_of_a_closure_that_does_not_repeat(x, source):
 
     with pytest.warns(UserWarning, match="same masks.*out of the closure") as caught:
         [lbd.arm_loss(model, closure, estimator="flip") for _ in range(3)]
-    assert ([warning.filename for warning in caught], len(calls)) == ([__file__], 7)
+    assert ([warning.filename for warning in caught], len(calls)) == ([__file__], 11)

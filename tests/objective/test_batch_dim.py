@@ -73,8 +73,8 @@ def test_a_wrong_dimension_of_the_right_size_is_found(pool):
         lbd.arm_loss(torch.compile(model, backend="eager"), lambda: model(x))
 
 
-@pytest.mark.parametrize(("length", "runs"), [(4, [6, 8]), (5, [2, 4])])
-def test_the_experiment_runs_once_if_at_all_and_leaves_no_trace(length, runs):
+@pytest.mark.parametrize("length", [4, 5])
+def test_the_experiment_runs_once_and_leaves_no_trace(length):
     x, model, seen = torch.randn(length, 4, 7), SequenceFirst(None, batch_dim=1), []
     model.pool = lambda h: seen.append(1) or h.mean(0)
     results, counts = [], []
@@ -84,7 +84,7 @@ def test_the_experiment_runs_once_if_at_all_and_leaves_no_trace(length, runs):
         results.append((torch.autograd.grad(loss, model.drop.keep_logit), torch.get_rng_state()))
         counts.append(len(seen))
     torch.testing.assert_close(*results, rtol=0, atol=0)
-    assert (counts, model.norm.num_batches_tracked) == (runs, 2)
+    assert (counts, model.norm.num_batches_tracked) == ([6, 8], 2)
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -118,6 +118,29 @@ def test_one_weak_leak_shows_among_strong_layers_and_kernels_that_do_not_repeat(
 
     with pytest.raises(ValueError, match="interact") if leak else contextlib.nullcontext():
         lbd.arm_loss(layers, closure)
+
+
+MIXERS = {
+    "a ring of nodes": lambda h: h.roll(1, 0),
+    "every second node": lambda h: h.roll(2, 0),
+    "two views of each example": lambda h: h * h.roll(len(h) // 2, 0),
+    "mixup": lambda h: h + h.flip(0) / 9,
+    "a mean over the batch": lambda h: h - h.mean(0),
+}
+
+
+@pytest.mark.parametrize("estimator", ["arm", "flip"])
+@pytest.mark.parametrize("batch", [4, 6, 40])
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_examples_that_interact_are_found_on_the_first_step(mixer, batch, estimator):
+    x, layer = 1 + torch.rand(batch, 33), lbd.LearnableDropout(0.3)
+
+    def losses():
+        return MIXERS[mixer](layer(x)).square().sum(1)
+
+    with pytest.raises(ValueError, match=r"interact.*return the mean loss"):
+        lbd.arm_loss(layer, losses, estimator=estimator)
+    lbd.arm_loss(layer, lambda: losses().mean(), estimator=estimator)
 
 
 def test_bad_batch_dims():

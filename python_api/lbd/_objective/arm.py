@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from lbd._common import replay
 from lbd._common.losses import check_type
 from lbd._common.modules import all_modules
+from lbd._common.stalls import warn_if_frozen, watch_optimiser
 from lbd._layers import passes
 from lbd._layers.passes import Pass, Site
 from lbd._objective import flips
 from lbd._objective.batch_dims import check_dimensions, check_sizes
 from lbd._objective.batch_norm import BatchNormCheck
-from lbd._objective.pairing import FirstPass, warn_if_unrepeatable
+from lbd._objective.pairing import FirstPass, warn_if_another_thread_drew, warn_if_unrepeatable
 from lbd_kernels import Recipient, attach_gap, is_capturing
 
 UNBIASED = ("arm", "disarm", "flip")
@@ -44,8 +45,8 @@ def arm_loss(
         model: The module that holds every buffer that the closure may update.
         closure: Returns one loss per example, shape ``(batch,)``, or a scalar. Per-example losses
             give a far less noisy gradient, but need each layer's ``batch_dim`` to be right, and
-            examples that do not interact after a mask. If shapes alone cannot confirm a layer's
-            ``batch_dim``, its first step runs the closure four more times to test it.
+            examples that do not interact after a mask. The first step runs the closure four
+            more times, to test both.
         estimator: ``"arm"`` and ``"disarm"`` make the extra run first, under antithetic masks.
             ``"flip"`` inverts one mask entry for each example. It is far less noisy in float32,
             but its extra run comes last: what the closure stores outside the model's attributes
@@ -87,6 +88,8 @@ def arm_loss(
 
     modules = all_modules(model)
     replay.refuse_lazy("arm_loss", model, modules)
+    warn_if_frozen(model)
+    watch_optimiser(model, modules)
     replay.restart_generators(modules)
     if estimator == "flip":
         if is_capturing():
@@ -146,6 +149,7 @@ def _antithetic_step(
 ) -> Tensor:
     with replay.traceless(modules), Pass(estimator, extra=True).keep_turns(modules) as extra:
         result = closure()
+        ending = torch.get_rng_state()
     sites = extra.sites
     other_losses = _losses_of(model, sites, result).clone()  # A CUDA graph reuses its outputs.
     first = FirstPass(model, sites, other_losses)
@@ -156,6 +160,7 @@ def _antithetic_step(
         result = closure()
     sites = ordinary.sites
     first.check_calls(sites)
+    warn_if_another_thread_drew(model, ending)
     losses = _losses_of(model, sites, result)
     first.check_losses(losses)
     mixing.report(sites, losses)
@@ -168,7 +173,7 @@ def _flip_step(model: nn.Module, modules: list[nn.Module], closure: _Closure, ev
     ordinary = Pass("flip").keep_turns(modules)
     with BatchNormCheck(model, modules, ordinary) as mixing, ordinary:
         result = closure()
-    sites = ordinary.sites
+    sites, ending = ordinary.sites, torch.get_rng_state()
     losses = _losses_of(model, sites, result).clone()  # The closure may write to it again.
     first = FirstPass(model, sites, losses)
     mixing.report(sites, losses)
@@ -180,8 +185,9 @@ def _flip_step(model: nn.Module, modules: list[nn.Module], closure: _Closure, ev
         extra = Pass("flip", extra=True, draws=draws)
         with replay.traceless(modules, state), extra.repeat_turns(ordinary):
             result = closure()
-        sites = extra.sites
-        first.check_calls(sites)
+            sites = extra.sites
+            first.check_calls(sites)
+            warn_if_another_thread_drew(model, ending)
         other_losses = _losses_of(model, sites, result)
         first.check_losses(other_losses)
         return sites, other_losses

@@ -1,11 +1,12 @@
 """Checking that each example's loss goes to its own masks.
 
 A layer's batch dimension holds the examples, or an equal run of rows for each, as when windows or
-heads have been merged into it. Its size usually shows a wrong one. If it holds runs, or another
-dimension has its size too, an experiment decides: dropping half of the examples must leave the
+heads have been merged into it. Its size usually shows a wrong one, but not examples that interact
+later, as a graph's nodes do. So an experiment decides: dropping half of the examples must leave the
 others' losses as they were.
 """
 
+import random
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal
@@ -57,34 +58,52 @@ def check_sizes(model: nn.Module, sites: Sequence[Site], losses: Tensor) -> None
             raise _misfit(model, site, losses)
 
 
+def _halves(batch: int) -> list[list[int]]:
+    """They are random, to cut across regular patterns. One's size is odd, to split some pair."""
+    order, size = random.Random(0).sample(range(batch), batch), batch // 2 | 1
+    return [order[:size], order[size:]]
+
+
 @uncompiled
 def _experiment(
     modules: Sequence[nn.Module],
     closure: Callable[[], Tensor],
     layers: Collection[nn.Module | None],
+    sites: Sequence[Site],
     batch: int,
-) -> Literal["apart", "mixed", "unknown"]:
-    """Return whether the examples of these layers' masks stay apart."""
+) -> Literal["apart", "mixed", "unknown", "erratic"]:
+    """Return whether the examples of these layers' masks stay apart.
 
-    def run(parity: int | None) -> Tensor:
+    An erratic closure does not repeat its calls and draws, which arm_loss reports itself.
+    """
+    fingerprints, erratic = set[tuple[int | None, ...]](), []
+
+    def run(dropped: list[int]) -> Tensor:
         def silence(layer: nn.Module | None, y: Tensor, dim: int) -> None:
-            if parity is not None and layer in layers and y.shape[dim] > 1:
-                y.transpose(0, dim).unflatten(0, (batch, -1))[parity::2] = 0
+            if dropped and layer in layers and y.shape[dim] > 1 and y.shape[dim] % batch == 0:
+                y.transpose(0, dim).unflatten(0, (batch, -1))[dropped] = 0
 
-        with traceless(modules), Pass("arm", extra=True, edit=silence).keep_turns(modules):
-            return closure().clone()
+        with traceless(modules), Pass("arm", extra=True, edit=silence).keep_turns(modules) as own:
+            result = closure().clone()
+        fingerprints.add(tuple(site.fingerprint for site in own.sites))
+        same_calls = [(s.layer, s.shape) for s in own.sites] == [(s.layer, s.shape) for s in sites]
+        erratic.append(result.shape != (batch,) or not same_calls)
+        return result
 
+    halves = _halves(batch)
     batch_norms = using_batch_statistics(modules)  # They have a warning of their own.
     if any(norm.running_mean is None for norm in batch_norms):
         return "unknown"
     with modes(dict.fromkeys(batch_norms, False)), eagerly():  # It is not worth compiling.
-        base, *others = run(None), run(None), run(0), run(1)
-    if not layers:
+        base, *results = map(run, [[], [], *halves])
+    if any(erratic) or len(fingerprints) > 1:
+        return "erratic"
+    if not layers or batch < 2:
         return "unknown"
-    noise, *changes = ((other.float() - base.float()).abs().nan_to_num(0, 0) for other in others)
+    noise, *changes = ((other.float() - base.float()).abs().nan_to_num(0, 0) for other in results)
     floor = 8 * torch.finfo(base.dtype).eps * base.abs() + 10 * noise.max()
-    for parity, change in enumerate(changes):
-        if (change > floor + change[parity::2].max() / 1000)[1 - parity :: 2].any():
+    for change, dropped, others in zip(changes, halves, halves[::-1], strict=True):
+        if (change > floor + change[dropped].max() / 1000)[others].any():
             return "mixed"
     return "apart" if any((change > floor).any() for change in changes) else "unknown"
 
@@ -96,7 +115,7 @@ def check_dimensions(
     sites: Sequence[Site],
     losses: Tensor,
 ) -> None:
-    """Raise if a batch dimension has a fitting size by coincidence. Each layer is checked once."""
+    """Raise if one example's masks reach another's loss. Each layer is checked once."""
     if not losses.dim():
         return
     batch = len(losses)
@@ -116,13 +135,15 @@ def check_dimensions(
     if not new:
         return
     merged = list(filter(has_runs, new))
-    doubtful = merged + [s for s in new if _rows(s) == batch > 1 and s.shape.count(batch) > 1]
+    doubtful = merged + [site for site in new if _rows(site) == batch > 1]
     # A forward pass may communicate, so all ranks must run the same number, whatever their shapes.
     together = world_size() > 1
     first_step = not any(owner(site) in _settled for site in per_example)
     verdict = "unknown"
     if first_step if together else doubtful:
-        verdict = _experiment(modules, closure, {site.layer for site in doubtful}, batch)
+        verdict = _experiment(modules, closure, {site.layer for site in doubtful}, sites, batch)
+    if verdict == "erratic":
+        return
     if merged and verdict == "mixed":
         raise _misfit(model, merged[0], losses)
     if merged and verdict == "unknown":
@@ -131,10 +152,13 @@ def check_dimensions(
             f"holds a run of rows for each. {_CURE}"
         )
     if verdict == "mixed":
+        alike = [site for site in doubtful if site.shape.count(batch) > 1]
+        other = alike and f" Or the batch is not {_where(model, alike[0])}, or of a later layer."
         raise ValueError(
             "One example's masks change another's loss, so per-example losses would give the rates "
-            "a wrong gradient. Either examples interact, or the batch is not "
-            f"{_where(model, doubtful[0])}, or of a later layer. {_CURE}"
+            "a wrong gradient. Examples may interact, as a graph's nodes or a contrastive loss's "
+            "pairs do: then return the mean loss from the closure, or give lbd's Trainer "
+            f"per_example=False.{other or ''} {_CURE if alike else ''}".rstrip()
         )
     if batch > 1 or together:
         _settled.update((owner(site), (site.batch_dim, False)) for site in new)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lbd._common.modules import all_modules, name_in
 from lbd._common.sharding import is_sharded, shard_like, split_dims, sum_over_ranks, whole
+from lbd._common.stalls import watch_optimiser
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.variational import VariationalLayer, variational_layers
 from lbd_kernels import KL_CONSTANTS, Constants, torch_private, variational_kl
@@ -27,7 +28,7 @@ def kl_divergence(
 
     Each feature of a learnable dropout adds ``KL(Bernoulli(k) || Bernoulli(prior))``, where ``k``
     is its keep probability. A shared rate counts once for each feature of the widest input that
-    it has masked. Frozen layers, and those that are off, add nothing.
+    it has masked. Layers that are frozen, off or never called add nothing.
 
     Each weight of a variational layer adds its divergence from the log-uniform prior. With
     ``group_sparsity``, an output's weights share a zero-mean Gaussian prior of the variance that
@@ -71,6 +72,7 @@ def kl_divergence(
             "with lbd.VariationalLinear."
         )
     parts = _rate_terms(model, layers)
+    watch_optimiser(model, modules)
     parts += _variational_terms(variational, KL_CONSTANTS[approximation])
     terms = [term for term, sharded in parts if sharded is None]
     terms += sum_over_ranks([part for part in parts if part[1] is not None])
@@ -129,6 +131,10 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return (tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))).float()
 
 
+def _any_has_run(layers: Sequence[BernoulliDropout]) -> bool:
+    return any(layer._has_run() for layer in layers)
+
+
 def _rate_terms(model: nn.Module, layers: Sequence[BernoulliDropout]) -> list[_Part]:
     """Layers that are alike go through the formula together: its cost is in its many operators."""
     groups: dict[object, list[Any]] = {}
@@ -137,12 +143,11 @@ def _rate_terms(model: nn.Module, layers: Sequence[BernoulliDropout]) -> list[_P
         if logit is None or not layer.p:
             continue
         shared = layer.num_features is None
-        if shared and not layer._count_features():
+        if shared and not layer._count_features() and not _any_has_run(layers):
             raise RuntimeError(
                 f"{name_in(model, layer)} shares one rate among its features, and has not yet seen "
                 "how many there are. Call kl_divergence after a forward pass in training mode. "
-                "If the model never calls this layer, set its p to 0, or give lbd.convert "
-                "example_inputs."
+                "If the model never calls this layer, set its p to 0."
             )
         kind = id(layer) if is_sharded(logit) else (type(layer), logit.device, shared)
         groups.setdefault(kind, []).append(layer)

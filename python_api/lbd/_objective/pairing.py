@@ -1,5 +1,6 @@
 """Checking that a closure's two passes differ in their learnable masks alone."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -14,6 +15,10 @@ from lbd_kernels import key_tensor
 
 _checks = Readback()
 _trusted: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Models that passed on a first step.
+_THREADS = (
+    "another thread is drawing from torch's default generator, which arm_loss has to rewind. Give "
+    "that thread a torch.Generator of its own, or move its work into a DataLoader's workers"
+)
 
 
 def _any_compiled(sites: Sequence[Site]) -> bool:
@@ -91,7 +96,7 @@ class FirstPass:
                     "The closure's two passes drew different random numbers before "
                     f"{site_name(self.model, a)}. Something draws an amount that depends on the "
                     "masks, as nn.RReLU does, or only on its first call. Replace it, or move it "
-                    "before arm_loss."
+                    "before arm_loss." + f" Or {_THREADS}." * (threading.active_count() > 1)
                 )
             if a.layout != b.layout:
                 raise RuntimeError(
@@ -107,6 +112,16 @@ class FirstPass:
                     "which biases their gradient. Compute them from values that no learnable "
                     "dropout has masked.",
                 )
+
+
+def warn_if_another_thread_drew(model: nn.Module, ending: Tensor) -> None:
+    """Both passes should leave the CPU's generator alike. A GPU's masks would not show it."""
+    if threading.active_count() > 1 and not torch.equal(ending, torch.get_rng_state()):
+        warnings.warn(
+            f"The two passes of this {type(model).__name__} drew different amounts of random "
+            f"numbers. Unless the model did that itself, {_THREADS}: it now gets repeated numbers.",
+            stacklevel=1,
+        )
 
 
 def warn_if_unrepeatable(losses: Tensor, repeated: Tensor, flipped: Tensor) -> None:
