@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-__all__ = ["interval_coverage", "pavpu"]
+from lbd._prediction.intervals import interval
+
+__all__ = ["fit_noise", "interval_coverage", "pavpu"]
 
 
 def _check_tensors(caller: str, **values: object) -> None:
@@ -87,6 +89,44 @@ def pavpu(
     return torch.stack(agreeing).view(limits.shape) / len(level)
 
 
+def _check_samples(caller: str, samples: Tensor, target: Tensor) -> None:
+    _check_tensors(caller, samples=samples, target=target)
+    if not samples.dim() or samples.shape[1:] != target.shape:
+        raise ValueError(
+            f"{caller} needs samples shaped (samples, *{tuple(target.shape)}), but got "
+            f"{tuple(samples.shape)}. Give the target the shape of one sample."
+        )
+
+
+def fit_noise(samples: Tensor, target: Tensor) -> Tensor:
+    """Return the standard deviation of the Gaussian noise that makes held-out targets likeliest.
+
+    Pass it as ``noise_std`` to a prediction's ``interval``, or to :func:`interval_coverage`.
+    Targets shaped ``(examples, outputs)`` get one for each output, and any others share one.
+
+    Args:
+        samples: Shaped ``[samples, *target.shape]``, from :func:`lbd.mc_predict` on data that the
+            model was not trained on.
+        target: The true values.
+
+    Example:
+        >>> fit_noise(torch.zeros(30, 4), torch.tensor([2.0, -2.0, 2.0, -2.0]))
+        tensor(2.)
+    """
+    _check_samples("fit_noise", samples, target)
+    squares = (samples.detach().double() - target.detach().to(samples.device)).square()
+    if not squares.isfinite().all():
+        raise ValueError("fit_noise got values that are infinite. Remove those entries.")
+    squares = squares if target.dim() == 2 else squares.reshape(len(squares), -1)
+    variance = squares.mean((0, 1)).clamp(min=1e-60)
+    for _ in range(200):  # Expectation maximisation: each target weighs the samples nearest to it.
+        weights = (squares / (-2 * variance)).softmax(0)
+        before, variance = variance, (weights * squares).sum(0).mean(0).clamp(min=1e-60)
+        if torch.allclose(before, variance, rtol=1e-4, atol=0):
+            break
+    return variance.sqrt().to(torch.promote_types(samples.dtype, torch.float32))
+
+
 def interval_coverage(
     samples: Tensor, target: Tensor, *, level: float = 0.95, noise_std: float | Tensor = 0.0
 ) -> Tensor:
@@ -99,40 +139,15 @@ def interval_coverage(
         target: The true values.
         level: The probability that the interval should hold.
         noise_std: The standard deviation of Gaussian noise around each sample: a number, or a
-            tensor that broadcasts to ``samples``. Masks alone do not account for noise in the
-            targets. With 0, the interval runs between the samples' quantiles, and is too narrow
-            unless they number well over ``2 / (1 - level)``.
+            tensor that broadcasts to ``samples``, as from :func:`fit_noise`. Masks alone do not
+            account for noise in the targets. With 0, the interval runs between the samples'
+            quantiles, and is too narrow unless they number well over ``2 / (1 - level)``.
 
     Example:
         >>> samples = torch.linspace(0, 1, 101)[:, None].expand(-1, 4)
         >>> interval_coverage(samples, torch.tensor([0.01, 0.3, 0.6, 0.9]), level=0.9)
         tensor(0.7500)
     """
-    _check_tensors("interval_coverage", samples=samples, target=target)
-    if not samples.dim() or samples.shape[1:] != target.shape:
-        raise ValueError(
-            f"interval_coverage needs samples shaped (samples, *{tuple(target.shape)}), but got "
-            f"{tuple(samples.shape)}. Give the target the shape of one sample."
-        )
-    if not 0 < level < 1:
-        raise ValueError(f"level must be strictly between 0 and 1, but got {level}. Try 0.95.")
-    samples = samples.to(torch.promote_types(samples.dtype, torch.float32))
-    std, tail = torch.as_tensor(noise_std).to(samples), (1 - level) / 2
-    fits = all(
-        n in (1, size) for n, size in zip(std.shape[::-1], samples.shape[::-1], strict=False)
-    )
-    if not fits or std.dim() > samples.dim() or (std.any() and not (std > 0).all()):
-        raise ValueError(
-            f"noise_std must be 0, or positive and broadcast to {tuple(samples.shape)}, but has "
-            f"shape {tuple(std.shape)} and a least value of {std.min().item()}."
-        )
-    if std.any():  # The mixture's distribution function at the target.
-        below = torch.special.ndtr((target - samples) / std).mean(0)
-        return ((tail <= below) & (below <= 1 - tail)).float().mean()
-    ordered = samples.sort(0).values  # torch.quantile refuses large tensors.
-
-    def quantile(q: float) -> Tensor:
-        index, weight = divmod(q * (len(ordered) - 1), 1)
-        return ordered[int(index)].lerp(ordered[min(int(index) + 1, len(ordered) - 1)], weight)
-
-    return ((quantile(tail) <= target) & (target <= quantile(1 - tail))).float().mean()
+    _check_samples("interval_coverage", samples, target)
+    low, high = interval(samples, level, noise_std)
+    return ((low <= target) & (target <= high)).float().mean()

@@ -1,3 +1,4 @@
+import pickle
 import weakref
 
 import pytest
@@ -73,9 +74,9 @@ def test_streaming_holds_no_more_tensors_for_more_samples():
         outputs.append(weakref.ref(h))
         return h
 
-    result = lbd.mc_predict(Function(head), torch.randn(4, 3), samples=50, keep_samples=False)
+    result = lbd.mc_predict(Function(head), torch.randn(4, 3), samples=200, keep_samples=False)
     assert max(alive) == 1
-    assert max(x.numel() for x in vars(result).values() if x is not None) == 12
+    assert len(pickle.dumps(result)) < 5000
 
 
 @pytest.mark.parametrize("share_masks", [False, True])

@@ -1,9 +1,22 @@
 """Summaries of sampled outputs, kept up to date one sample at a time."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from lbd._prediction.intervals import interval
+
+KINDS = ("logits", "probs", "log_probs", "binary_logits", "binary_probs", "regression")
+_CLASS_FIELDS = ("probs", "predictive_entropy", "mutual_information")
+_REFUSALS = {
+    "regression": "A regression's outputs have no {}. Use mean, variance and interval().",
+    None: (
+        "mc_predict cannot give {}: all outputs lie between 0 and 1, so they may be logits or "
+        'probabilities. Pass output_kind="binary_probs" for a sigmoid\'s outputs, or "logits".'
+    ),
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -13,9 +26,28 @@ class Prediction:
     _samples: Tensor | None
     mean: Tensor
     variance: Tensor  # Divided by the number of samples.
-    probs: Tensor
-    predictive_entropy: Tensor
-    mutual_information: Tensor
+    _classes: dict[str, Tensor] | None
+    _kind: str | None = None
+
+    def _of_classes(self, name: str) -> Tensor:
+        if self._classes is None:
+            raise ValueError(_REFUSALS[self._kind].format(name))
+        return self._classes[name]
+
+    @property
+    def probs(self) -> Tensor:
+        """The mean of the samples' probabilities."""
+        return self._of_classes("probs")
+
+    @property
+    def predictive_entropy(self) -> Tensor:
+        """The entropy of ``probs``, in nats. Independent labels each have their own."""
+        return self._of_classes("predictive_entropy")
+
+    @property
+    def mutual_information(self) -> Tensor:
+        """The part of that entropy which comes from the samples' disagreement."""
+        return self._of_classes("mutual_information")
 
     @property
     def samples(self) -> Tensor:
@@ -24,21 +56,69 @@ class Prediction:
             raise AttributeError("The samples were not kept. Leave out keep_samples=False.")
         return self._samples
 
+    def interval(self, *, noise_std: float | Tensor, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """Return the bounds of a regression's central interval, each shaped as ``mean``.
+
+        ``noise_std`` is that of the targets around a sample: see :func:`lbd.metrics.fit_noise`.
+        With 0 the interval covers the masks alone, and usually far too few targets.
+        """
+        return interval(self.samples, level, noise_std)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_classes" not in state:  # A pickle of format 1.
+            state["_classes"] = {name: state.pop(name) for name in _CLASS_FIELDS}
+        vars(self).update(state)
+
     def __repr__(self) -> str:
         kept = "no" if self._samples is None else len(self._samples)
         return f"<Prediction of shape {tuple(self.mean.shape)}, with {kept} samples kept>"
 
 
-def _are_probabilities(x: Tensor, dim: int, dtype: torch.dtype) -> bool:
-    tolerance = max(1e-4, 2 * torch.finfo(dtype).eps)
-    return bool((x >= 0).all() and ((x.sum(dim) - 1).abs() <= tolerance).all())
+class _Reading:
+    """The running means for one guess at what the outputs are."""
+
+    def __init__(self, kind: str, dim: int | None, like: Tensor) -> None:
+        self._kind, self._dim = kind.removeprefix("binary_"), dim
+        self._single = dim is None or like.shape[dim] == 1
+        self._binary = self._single or kind.startswith("binary_")
+        self._probs = torch.zeros_like(like)
+        self._entropies = torch.zeros_like(self._entropy(self._probs))
+
+    def _entropy(self, probs: Tensor) -> Tensor:
+        terms = torch.special.entr(probs)
+        if not self._binary:
+            return terms.sum(self._dim)
+        terms += torch.special.entr(1 - probs)
+        return terms.squeeze(self._dim) if self._single and self._dim is not None else terms
+
+    def add(self, x: Tensor, dtype: torch.dtype, count: int) -> bool:
+        """Return False if this sample cannot be of the kind. NaN can be of any."""
+        if self._kind == "logits":
+            probs = x.sigmoid() if self._binary else x.softmax(self._dim or 0)
+        else:
+            probs = x.exp() if self._kind == "log_probs" else x
+            tolerance = max(1e-4, (2 if probs is x else 8) * torch.finfo(dtype).eps)
+            excess = probs - 1 if self._binary else (probs.sum(self._dim) - 1).abs()
+            if (probs < 0).any() or (excess > (0 if self._binary else tolerance)).any():
+                return False
+        self._probs.lerp_(probs, 1 / count)
+        self._entropies.lerp_(self._entropy(probs), 1 / count)
+        return True
+
+    def result(self) -> dict[str, Tensor]:
+        entropy = self._entropy(self._probs)
+        values = self._probs, entropy, (entropy - self._entropies).clamp_(min=0)
+        return dict(zip(_CLASS_FIELDS, values, strict=True))
 
 
 class Accumulator:
-    """Takes samples in turn, and makes room to keep ``keep`` of them."""
+    """Takes samples in turn, and makes room to keep ``keep`` of them.
 
-    def __init__(self, keep: int, class_dim: int | None) -> None:
-        self._keep, self._class_dim, self._count = keep, class_dim, 0
+    If no ``kind`` is given, it follows each that the samples have not ruled out.
+    """
+
+    def __init__(self, keep: int, class_dim: int | None, kind: str | None) -> None:
+        self._keep, self._class_dim, self._kind, self._count = keep, class_dim, kind, 0
 
     def _start(self, sample: Tensor, x: Tensor) -> None:
         dim = self._class_dim
@@ -47,19 +127,13 @@ class Accumulator:
                 f"class_dim is {dim!r}, but the output has shape {tuple(x.shape)}. "
                 "Pass the dimension that holds the classes."
             )
-        # A vector is one logit for each example.
-        self._dim = dim if dim is not None or x.dim() < 2 else -1 if x.dim() < 4 else 1
-        self._binary = self._dim is None or x.shape[self._dim] == 1
-        self._normalised = not self._binary and _are_probabilities(x, self._dim or 0, sample.dtype)
+        # A vector is one output for each example.
+        dim = dim if dim is not None or x.dim() < 2 else -1 if x.dim() < 4 else 1
+        several = dim is not None and x.shape[dim] > 1
+        kinds = [self._kind] if self._kind else ["logits", "binary_probs", *["probs"] * several]
+        self._readings = {kind: _Reading(kind, dim, x) for kind in kinds if kind != "regression"}
         self._samples = sample.new_empty((self._keep, *x.shape)) if self._keep else None
-        self._mean, self._squares, self._probs = (torch.zeros_like(x) for _ in range(3))
-        self._entropies = torch.zeros_like(self._entropy(self._probs))
-
-    def _entropy(self, probs: Tensor) -> Tensor:
-        terms = torch.special.entr(probs)
-        if self._binary:
-            terms += torch.special.entr(1 - probs)
-        return terms if self._dim is None else terms.sum(self._dim)
+        self._mean, self._squares = torch.zeros_like(x), torch.zeros_like(x)
 
     def add(self, sample: Tensor) -> None:
         x = sample.to(torch.promote_types(sample.dtype, torch.float32))
@@ -76,14 +150,26 @@ class Accumulator:
         deviation = x - self._mean  # Welford's method, which cannot cancel as a sum of squares can.
         self._mean.add_(deviation, alpha=1 / self._count)
         self._squares.addcmul_(deviation, x - self._mean)
-        probs = (
-            x if self._normalised else x.sigmoid() if self._binary else x.softmax(self._dim or 0)
-        )
-        self._probs.lerp_(probs, 1 / self._count)
-        self._entropies.lerp_(self._entropy(probs), 1 / self._count)
+        for kind, reading in list(self._readings.items()):
+            if not reading.add(x, sample.dtype, self._count):
+                if self._kind:
+                    raise ValueError(
+                        f"The model's outputs, from {x.min():.3g} to {x.max():.3g}, cannot be "
+                        f"{kind!r}. Pass another output_kind, or the right class_dim."
+                    )
+                del self._readings[kind]
 
-    def result(self) -> Prediction:
-        entropy = self._entropy(self._probs)
-        information = (entropy - self._entropies).clamp_(min=0)
-        variance = self._squares / self._count
-        return Prediction(self._samples, self._mean, variance, self._probs, entropy, information)
+    @property
+    def has_varied(self) -> bool:
+        return bool(self._squares.any())
+
+    @property
+    def kind(self) -> str | None:
+        """What the outputs are, unless their values leave that open."""
+        if self._kind or "probs" in self._readings:
+            return self._kind or "probs"
+        return None if "binary_probs" in self._readings else "logits"
+
+    def result(self, kind: str | None) -> Prediction:
+        classes = self._readings[kind].result() if kind in self._readings else None
+        return Prediction(self._samples, self._mean, self._squares / self._count, classes, kind)
