@@ -72,12 +72,11 @@ def test_ties_are_as_they_were_saved(tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_other(small, path, monkeypatch):
-    def run_out_of_room(self, data):
-        self.touch()
+    def run_out_of_room(descriptor):
         raise OSError("No space left on device")
 
     before = path.read_bytes()
-    monkeypatch.setattr(Path, "write_bytes", run_out_of_room)
+    monkeypatch.setattr("os.fsync", run_out_of_room)
     with pytest.raises(OSError, match="No space"):
         lbd.save_pruned(small, path)
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)

@@ -99,6 +99,13 @@ def uses(cls: type) -> dict[str, set[str]]:
     return found
 
 
+@per_class
+def assigned(cls: type) -> set[str]:
+    """Return the attributes that any method but ``__init__`` sets, on any object."""
+    steps = (step for method in methods(cls) for step in dis.get_instructions(method.body))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+
+
 def fingerprint(code: CodeType) -> list[object]:
     """Return the instructions, less those that depend on what was compiled along with them."""
     found: list[object] = []

@@ -10,6 +10,7 @@ Nothing global is patched, the rest of the method runs at full speed, and compil
 code.
 """
 
+import abc
 import ast
 import functools
 from types import FunctionType
@@ -17,6 +18,7 @@ from typing import Any
 
 from torch import nn
 
+from lbd._common.modes import lock
 from lbd._conversion import bytecode, source
 from lbd._conversion.bytecode import Method
 from lbd._conversion.finding import DropoutCall, calls_of, dropout_arguments, position_of
@@ -27,9 +29,13 @@ def _origin(cls: type) -> tuple[type, frozenset[str]]:
     return vars(cls).get("_lbd_rewritten", (cls, frozenset()))
 
 
+def stock_class(module: nn.Module) -> type:
+    return _origin(type(module))[0]
+
+
 def dropout_calls(module: nn.Module) -> dict[str, list[DropoutCall]]:
     """Return the calls in the module's methods, by the names that their layers would take."""
-    return calls_of(_origin(type(module))[0])
+    return calls_of(stock_class(module))
 
 
 def _redirect(node: ast.Call, call: DropoutCall, layer: ast.expr) -> None:
@@ -70,6 +76,21 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     return _blank, _origin(type(module)), module.__getstate__()
 
 
+def _unannounced_subclass(cls: type, namespace: dict[str, Any]) -> type:
+    """Run neither the metaclass nor ``__init_subclass__``, which may fill a registry."""
+    new: Any = abc.ABCMeta.__new__ if isinstance(cls, abc.ABCMeta) else type.__new__
+    with lock:
+        own = vars(cls).get("__init_subclass__")
+        type.__setattr__(cls, "__init_subclass__", classmethod(lambda cls: None))
+        try:
+            return new(type(cls), cls.__name__, (cls,), namespace)
+        finally:
+            if own is None:
+                type.__delattr__(cls, "__init_subclass__")
+            else:
+                type.__setattr__(cls, "__init_subclass__", own)
+
+
 @functools.cache
 def _subclass(cls: type, names: frozenset[str]) -> type:
     if not names:
@@ -89,7 +110,7 @@ def _subclass(cls: type, names: frozenset[str]) -> type:
     # Libraries look classes up by name, so the subclass keeps all of its base's.
     identity = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     own = {"_lbd_rewritten": (cls, names), "__reduce_ex__": _reduce}
-    return type(cls)(cls.__name__, (cls,), {**namespace, **identity, **own})  # type: ignore[misc]
+    return _unannounced_subclass(cls, {**namespace, **identity, **own})
 
 
 def routed(module: nn.Module) -> list[str]:
@@ -99,4 +120,4 @@ def routed(module: nn.Module) -> list[str]:
 def route_calls(module: nn.Module) -> None:
     """Send the module's calls to the layers that it has for them, and leave the rest as written."""
     present = frozenset(dropout_calls(module).keys() & module._modules.keys())
-    module.__class__ = _subclass(_origin(type(module))[0], present)
+    module.__class__ = _subclass(stock_class(module), present)

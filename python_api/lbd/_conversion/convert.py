@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from lbd._common.libraries import adapter_owner
 from lbd._common.modules import check_number
-from lbd._conversion import swap
+from lbd._conversion import adapter_files, swap
+from lbd._conversion.adapters import STARTING_RATE, adapter_sites, when_adapted
 from lbd._conversion.features import Input, default_width, per_feature_options
 from lbd._conversion.install import check_model, install_dropout, install_variational
 from lbd._conversion.observe import observe
@@ -29,13 +31,14 @@ _LAYER_OPTIONS: dict[str, dict[str, Any]] = {
     "frozen": {},
     "variational": dict(VariationalLinear.__init__.__kwdefaults__ or {}),
 }
+_FOR_FROZEN = {"adapters", "insert", "p", "batch_dim"}
 _AUTOMATIC: Any = "auto"
 
 
 def _check_options(to: str, given: dict[str, bool], layer_options: Mapping[str, Any]) -> None:
     if not isinstance(to, str) or to not in _LAYER_OPTIONS:
         raise ValueError(f'to must be "learnable", "frozen" or "variational", but got {to!r}.')
-    allowed = {"learnable": set(given), "frozen": {"insert", "p", "batch_dim"}}.get(to, set())
+    allowed = {"learnable": set(given), "frozen": _FOR_FROZEN}.get(to, set())
     for name in given:
         if given[name] and name not in allowed:
             raise ValueError(f"{name} does not apply to {to} layers. Leave it out.")
@@ -92,6 +95,8 @@ def _set_rates(sites: list[Site], p: float | None, learning: set[str]) -> None:
         takes_p = site.learns_by_default or site.name in learning
         if p is not None and takes_p and site.origin != "inserted":
             site.p = p
+        if site.p == 0 and site.origin == "adapter" and site.name in learning:
+            site.p = STARTING_RATE
         if site.p == 0:
             cure = "p" if takes_p else f'p and learn="{site.family}"'
             site.obstacle = f"its rate is 0. Pass {cure} to start it from another"
@@ -151,9 +156,8 @@ def _convert_dropout(
     layer = install_dropout(tree, site, {**options, **features, **own})
     if inputs and layer.keep_logit is not None and not features:
         layer._set_width(max(default_width(site, x) for x in inputs))  # In case a step skips it.
-    return _describe(
-        layer, "in place of F.dropout" * (site.origin == "call" and site.family == "dropout"), note
-    )
+    replaces = "in place of F.dropout" * (site.origin == "call" and site.family == "dropout")
+    return _describe(layer, replaces, note, site.note)
 
 
 def _report_nothing_learns(model: nn.Module, learn: Any, sites: list[Site]) -> None:
@@ -184,11 +188,29 @@ def _nothing_found(model: nn.Module, to: str, skipped: dict[str, str]) -> ValueE
     )
 
 
+def _wait_for_adapters(
+    model: nn.Module, to: str, options: dict[str, Any], choices: list[Any]
+) -> ConversionReport:
+    if any(choice is not None for choice in choices):
+        raise ValueError(
+            f"This {type(model).__name__} has no adapters yet, for example_inputs, include or "
+            "exclude to choose among. Call convert after get_peft_model."
+        )
+
+    def convert_adapters(wrapper: nn.Module, tuner: nn.Module) -> None:
+        convert(tuner, to, adapters=True, **options)
+        adapter_files.keep_rates_apart(wrapper)
+
+    when_adapted(model, convert_adapters)
+    return ConversionReport({}, {}, ("The adapters will be converted when peft wraps this model.",))
+
+
 def convert(
     model: nn.Module,
     to: str,
     *,
     learn: str | Iterable[str] | None = None,
+    adapters: bool = False,
     example_inputs: Any = None,
     include: Selector | Iterable[Selector] | None = None,
     exclude: Selector | Iterable[Selector] | None = None,
@@ -216,6 +238,9 @@ def convert(
         learn: With ``"learnable"``, the kinds of site whose rates train: ``"dropout"``,
             ``"attention"``, ``"drop_path"``, ``"recurrent"``, a list of them, or ``"all"``. The
             rest are frozen. The default is dropout, except where a call's rate is from a list.
+        adapters: Convert only the dropout of peft's adapters. A learnable one at 0 starts from 0.1.
+            The model's ``save_pretrained`` then keeps their rates in ``lbd.pt``, beside the
+            adapter. Before ``get_peft_model``, the conversion waits for that call.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments to run the
             model on, leaving no trace. They show which sites are called. Without them, a site is
             skipped if the model's code suggests that it is not.
@@ -247,6 +272,7 @@ def convert(
     check_model("convert", model)
     given = {
         "learn": learn is not None,
+        "adapters": bool(adapters),
         "insert": insert is not None,
         "p": p is not None,
         "per_feature": bool(per_feature),
@@ -265,7 +291,15 @@ def convert(
         raise ValueError(f"p must be strictly between 0 and 1, but got {p}. Try 0.1.")
 
     tree, options = Tree(model), {**_LAYER_OPTIONS[to], **(layer_options or {})}
-    sites = variational_sites(tree) if to == "variational" else dropout_sites(tree, insert or {})
+    if not adapters:
+        sites = (
+            variational_sites(tree) if to == "variational" else dropout_sites(tree, insert or {})
+        )
+    elif insert is not None:
+        raise ValueError("adapters=True converts nothing else. Pass insert in a call of its own.")
+    elif not (sites := list(adapter_sites(tree))) and adapter_owner(model) is None:
+        later = {"learn": learn, "p": p, "batch_dim": batch_dim, "layer_options": layer_options}
+        return _wait_for_adapters(model, to, later, [example_inputs, include, exclude])
     _select(tree, sites, include, exclude)
     batch_dims = _dims(tree, "batch_dim", batch_dim, sites)
     feature_dims = _dims(tree, "feature_dim", feature_dim, sites)
@@ -300,5 +334,7 @@ def convert(
                     batch_dims.get(site.name, tree.default_batch_dim(site.name)),
                     feature_dims.get(site.name, _AUTOMATIC) if per_feature and learns else None,
                 )
+    if adapters:
+        adapter_files.keep_rates_apart(adapter_owner(model))
     holders = rate_holders(tree)
     return ConversionReport(converted, {k: why for k, why in skipped.items() if k not in holders})

@@ -86,7 +86,8 @@ def _assigned(node: ast.expr, definition: ast.AST) -> ast.expr:
         n for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store and n.id == node.id
     ]
     values = [n.value for n in nodes if isinstance(n, ast.Assign) and n.targets == stores]
-    return values[0] if values else node
+    is_argument = any(isinstance(n, ast.arg) and n.arg == node.id for n in nodes)
+    return values[0] if values and not is_argument else node
 
 
 def _in_training(method: Method, node: ast.expr) -> ast.expr | None:
@@ -168,6 +169,24 @@ def _obstacle(method: Method, found: _Found, parent: ast.AST) -> str | None:
     return found.obstacle or ("its result is not used" if isinstance(parent, ast.Expr) else None)
 
 
+def _inner_names(above: tuple[ast.AST, ...]) -> set[str]:
+    """Return the names that the comprehensions and functions round a call have for their own."""
+    scopes: list[ast.AST] = []
+    for node in above[1:]:
+        scopes += [part.target for part in getattr(node, "generators", ())]
+        scopes += [node] * isinstance(node, ast.FunctionDef | ast.Lambda)
+    nodes = [node for scope in scopes for node in ast.walk(scope)]
+    stored = {n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+    return stored | {n.arg for n in nodes if isinstance(n, ast.arg)}
+
+
+def _shadowed(method: Method, rate: ast.expr, above: tuple[ast.AST, ...]) -> str | None:
+    used = {node.id for node in ast.walk(rate) if isinstance(node, ast.Name)}
+    if _inner_names(above) & {*used, bytecode.self_name(method.body)}:
+        return f"its rate, {ast.unparse(rate)}, is known only at run time"
+    return None
+
+
 def _switches(call: ast.Call, above: tuple[ast.AST, ...]) -> Iterator[tuple[str, bool]]:
     for node, child in zip(above, (*above[1:], call), strict=True):
         if isinstance(node, ast.If) and child is not node.test:
@@ -193,7 +212,7 @@ def _calls_in(method: Method, family: _Family) -> list[DropoutCall]:
             rate = rate.value if listed else rate  # type: ignore[attr-defined]
             about = (
                 conditional,
-                _obstacle(method, found, above[-1]),
+                _obstacle(method, found, above[-1]) or _shadowed(method, rate, above),
                 listed,
                 (*_switches(call, above),),
             )
@@ -243,6 +262,13 @@ def rates_of(module: nn.Module, call: DropoutCall) -> list[float] | None:
     rates = value if call.listed else [value]
     known = isinstance(rates, list | tuple) and all(isinstance(p, numbers.Real) for p in rates)
     return [*map(float, rates)] if known and rates else None
+
+
+def is_reassigned(cls: type, call: DropoutCall) -> bool:
+    """Whether the rate is a property, or some method sets it, as a schedule would."""
+    attribute = call.rate.partition(".")[2].partition(".")[0]
+    is_property = isinstance(getattr(cls, attribute, None), property)
+    return is_property or attribute in bytecode.assigned(cls)
 
 
 def is_switched_off(module: nn.Module, call: DropoutCall) -> bool:

@@ -24,7 +24,7 @@ def check_model(caller: str, model: nn.Module) -> None:
 
 
 def install_dropout(tree: Tree, site: Site, options: dict[str, Any]) -> BernoulliDropout:
-    if site.origin == "module":
+    if site.origin in ("module", "adapter"):
         layer: Any = tree.modules[site.name]
     else:
         layer = swap.attach_site(tree.modules[""], site.name, site.kind, site.listed)

@@ -45,7 +45,7 @@ def observe(model: nn.Module, sites: list[Site], example_inputs: Any) -> dict[st
             if (dim := output_feature_dim(module)) is not None:
                 module.register_forward_hook(functools.partial(note_output, dim))
         for site in sites:
-            if site.origin != "module":
+            if site.origin in ("call", "inserted"):
                 swap.attach_site(model, site.name, site.kind, site.listed)
             layer = model.get_submodule(site.name)
             if isinstance(layer, InnerDropout):
@@ -60,7 +60,7 @@ def observe(model: nn.Module, sites: list[Site], example_inputs: Any) -> dict[st
             still = torch_private.AnyBatchNorm, *swap.DROPOUTS
             flags = {m: training and not isinstance(m, still) for m in model.modules()}
             flags |= dict.fromkeys(inner.values(), training)
-            with traceless(list(flags)), modes(flags), no_fast_path(), eagerly():
+            with traceless(list(flags)), modes(flags), no_fast_path(flags), eagerly():
                 model(*args, **kwargs)
     except Exception as error:
         raise ValueError(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class ConversionReport:
     converted: dict[str, str]  # From each site's name to what it now is.
     skipped: dict[str, str]  # From each site's name to the reason.
+    notes: tuple[str, ...] = ()  # From revert: where it wrote the rates, and where it could not.
 
     def __repr__(self) -> str:
         lines = [f"Sites: {len(self.converted)} converted, {len(self.skipped)} skipped."]
@@ -16,4 +17,4 @@ class ConversionReport:
             lines += [
                 f"  {name or '(model)'}" for name, why in self.skipped.items() if why == reason
             ]
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common.modules import name_in
-from lbd._conversion import swap
+from lbd._conversion import adapter_files, swap
 from lbd._conversion.install import check_model
 from lbd._conversion.report import ConversionReport
+from lbd._conversion.settings import plan_settings
 from lbd._conversion.sites import FAMILIES
 from lbd._conversion.tree import Tree
 from lbd._layers.bernoulli import BernoulliDropout
@@ -61,6 +62,7 @@ def revert_layers(model: nn.Module, kinds: Any) -> dict[str, str]:
                 done[name] = ", ".join(f"{type(m).__name__}({m.extra_repr()})" for m in parts)
         for module in tree.names:
             swap.detach_all(module)
+        adapter_files.restore_methods(model)
     return done
 
 
@@ -69,9 +71,12 @@ def revert(model: nn.Module) -> ConversionReport:
 
     The model keeps its ``eval()`` outputs, and no longer needs lbd. A dropout layer takes its mean
     learned rate, and one with an activation becomes a sequence of the two. Inserted dropout is
-    removed, as is a drop path that ``convert`` did not make. ``F.dropout``, attention and recurrent
-    calls go back to the model's own rates. Pruned weights become zeros. If anything fails, the
-    model is left as it was.
+    removed, as is a drop path that ``convert`` did not make. Pruned weights become zeros. If
+    anything fails, the model is left as it was.
+
+    The rates also go into the attributes that ``F.dropout``, attention and recurrent calls read,
+    and into the config of a Hugging Face model or a peft adapter. Where several sites share one of
+    those, it gets their mean. The report's ``notes`` say what was written, and what had no place.
 
     Example:
         >>> import lbd
@@ -81,8 +86,11 @@ def revert(model: nn.Module) -> ConversionReport:
     """
     check_model("revert", model)
     masks = _pruned_weights(model)
+    settings, notes = plan_settings(model)
     done = revert_layers(model, BernoulliDropout | VariationalLayer)
+    for setting in settings:
+        setting.write()
     with torch.no_grad():
         for weight, mask in masks.items():
             weight.masked_fill_(mask, 0)
-    return ConversionReport(done, {})
+    return ConversionReport(done, {}, tuple(notes))

@@ -30,12 +30,13 @@ _RUNS_CHILDREN = "its module runs all of its children, and would run a new one t
 @dataclasses.dataclass
 class Site:
     name: str
-    origin: str  # "module", "call" or "inserted"
+    origin: str  # "module", "adapter", "call" or "inserted"
     kind: type = nn.Module  # The stock class that is there, or that would be put there.
     p: float = 0.0
     obstacle: str | None = None
     doubt: str | None = None  # An obstacle, unless example inputs show that the site is called.
     present: bool = False  # It is an lbd layer already.
+    note: str = ""  # For the report.
     listed: bool = False  # Its rate is one of a list, and its name ends with the index.
 
     @property
@@ -69,7 +70,7 @@ def _scripted_site(name: str, module: nn.Module, *kinds: str) -> Iterator[Site]:
         yield Site(name, "module", obstacle="it is TorchScript. Convert the original module")
 
 
-def _module_site(tree: Tree, name: str, module: torch_private.AnyDropout) -> Site:
+def module_site(tree: Tree, name: str, module: torch_private.AnyDropout) -> Site:
     if isinstance(module, BernoulliDropout):
         listed = module._origin == "call" and name.rpartition(".")[2].isdigit()
         return Site(name, "module", type(module), present=True, listed=listed)
@@ -117,6 +118,8 @@ def _call_sites(name: str, module: nn.Module) -> Iterator[Site]:
         for i, rate in enumerate(finding.rates_of(module, call) or ()):
             site = Site(join(path, str(i)) if call.listed else path, "call", call.layer, rate)
             site.listed = call.listed
+            if finding.is_reassigned(type(module), call):
+                site.note = f"its module may change {call.rate}, which now has no effect"
             if rate == 0 and call.conditional and site.learns_by_default:
                 site.doubt = f"{call.rate} is 0, and the call is under an if"
             if not isinstance(getattr(held, str(i), None), BernoulliDropout):
@@ -180,7 +183,7 @@ def dropout_sites(tree: Tree, insert: Mapping[Any, Any]) -> list[Site]:
     sites: dict[str, Site] = {}
     for module, (name, *_) in tree.names.items():
         if isinstance(module, torch_private.AnyDropout):
-            found = [_module_site(tree, name, module)]
+            found = [module_site(tree, name, module)]
             if name in sites:  # It holds a place in a list of rates.
                 continue
         elif (rate := drop_path_rate(module)) is not None:

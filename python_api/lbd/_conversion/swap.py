@@ -47,6 +47,8 @@ _VARIATIONAL: dict[type, type[VariationalLayer]] = {
 STOCK = {ours: stock for stock, ours in (DROPOUTS | _VARIATIONAL).items()} | {
     LoraDropout: nn.Dropout
 }
+# Attributes that a dropout layer gains in the course of its life.
+_OCCASIONAL = "_origin", "_marker", "_stock", "_p_before_off", "_held", "_tuned", "_times_trained"
 _DROP_PATH_LIBRARIES = ("timm.", "torchvision.", "transformers.")
 
 
@@ -183,6 +185,8 @@ def to_bernoulli(module: Any, origin: str, options: dict[str, Any]) -> None:
     fresh: BernoulliDropout
     if isinstance(module, InnerDropout):
         fresh = type(module)(**options)
+    elif type(module) is nn.Identity:  # What peft has for a rate of 0.
+        fresh = LearnableDropout(**options)
     elif type(module) in DROPOUTS:
         fresh = DROPOUTS[type(module)](**options, inplace=module.inplace)
         del module.p
@@ -252,7 +256,7 @@ def to_stock(layer: Any) -> None:
         for table, names in (
             (layer._parameters, ["keep_logit"]),
             (layer._buffers, stored.NAMES),
-            (vars(layer), [*added, "_origin", "_marker", "_stock"]),
+            (vars(layer), [*added, *_OCCASIONAL]),
         ):
             for name in names:
                 table.pop(name, None)

@@ -7,13 +7,12 @@ to a few bytes, so its size follows the number of weights that are left.
 import gzip
 import io
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lbd._common.files import check_arguments, write_whole
+from lbd._common import files
 from lbd._pruning import surgery
 from lbd._pruning.inputs import is_gathering
 from lbd._pruning.operations import LAYERS, NORMS
@@ -28,7 +27,7 @@ def save_pruned(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     Nothing is rounded. An existing file is replaced only once the new one is whole.
     """
-    check_arguments("save_pruned", model, path, _HINT)
+    files.check_arguments("save_pruned", model, path, _HINT)
     require_stock("save_pruned", model)
     if any(map(is_gathering, model.modules())):
         raise ValueError(
@@ -37,23 +36,38 @@ def save_pruned(model: nn.Module, path: str | os.PathLike[str]) -> None:
         )
     contents = io.BytesIO()
     torch.save({"format": _FORMAT, "state_dict": model.state_dict()}, contents)
-    write_whole(path, gzip.compress(contents.getbuffer(), compresslevel=6, mtime=0))
+    files.write_whole(path, gzip.compress(contents.getbuffer(), compresslevel=6, mtime=0))
 
 
-def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    compressed = Path(path).read_bytes()
-    try:
-        stream = io.BytesIO(gzip.decompress(compressed))
-        contents = torch.load(stream, map_location="cpu", weights_only=True)
-        version = dict(contents)["format"]
-        state = contents["state_dict"] if version == _FORMAT else {}
-    except Exception as error:  # gzip, zip and pickle each have errors of their own.
-        raise ValueError(
-            f"{path} is damaged, or did not come from lbd.save_pruned. Copy it again, or use "
-            "torch.load for an ordinary checkpoint."
-        ) from error
-    if version != _FORMAT:
-        raise ValueError(f"{path} has format {version!r}, which is new. Upgrade lbd-kernels.")
+def _check(state: dict[str, Any], model: nn.Module) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, saved in state.items():
+        own, bias = parameters.get(name), state.get(name.removesuffix("weight") + "bias")
+        if own is None or own.layout != torch.strided:
+            continue
+        if saved.is_meta or saved.is_floating_point() != own.is_floating_point():
+            raise ValueError(f"{name} has no numbers of the right type")
+        if saved.numel() <= own.numel() and saved.isnan().any():
+            raise ValueError(f"{name} has NaN")
+        layer = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(layer, (*LAYERS,)) and bias is not None and bias.shape != saved.shape[:1]:
+            raise ValueError(f"{name} and its bias differ in width")
+
+
+def _read(path: str | os.PathLike[str], model: nn.Module) -> dict[str, Any]:
+    with gzip.open(path) as file:
+        try:
+            limit = files.size_limit(model.state_dict().values())
+            contents = dict(files.unpack(files.read_at_most(file, limit)))
+            version = contents["format"]
+            known = type(version) is int and version == _FORMAT
+            state = contents["state_dict"] if known else {}
+            _check(state, model)
+        except Exception as error:  # gzip, zip and pickle each have errors of their own.
+            cure = "use torch.load for an ordinary checkpoint"
+            raise files.damaged(path, "save_pruned", repr(error), cure) from error
+    if not known:
+        raise ValueError(f"{path} has format {version!r:.20}, which is new. Upgrade lbd-kernels.")
     return state
 
 
@@ -67,7 +81,7 @@ def _narrow_to(model: nn.Module, state: dict[str, Any]) -> None:
             if not isinstance(saved, Tensor):
                 continue
             if own is None:
-                fits = name == "bias" and type(module) in LAYERS
+                fits = name == "bias" and type(module) in LAYERS and saved.dim() == 1
             else:
                 same_kernel = saved.dim() == own.dim() and saved.shape[2:] == own.shape[2:]
                 fits = same_kernel and all(map(int.__le__, saved.shape, own.shape))
@@ -107,9 +121,9 @@ def load_pruned(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
         >>> torch.equal(loaded[0].weight, small[0].weight)
         True
     """
-    check_arguments("load_pruned", model, path, _HINT)
+    files.check_arguments("load_pruned", model, path, _HINT)
     with torch.inference_mode(False):
-        state = _read(path)
+        state = _read(path, model)
         small = stock_copy(model)
         homes = {n: x.device for n, x in small.state_dict().items() if isinstance(x, Tensor)}
         for name in [name for name in homes if name.endswith("weight")]:  # Pruning can add a bias.
