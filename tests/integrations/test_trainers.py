@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import json
 import re
 import runpy
 import sys
@@ -273,9 +274,24 @@ def run_example(name, monkeypatch, *arguments):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
-def test_the_trainer_example(tmp_path, monkeypatch, capsys):
+def save_tokenizer(folder):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", "a"]
-    hf.DistilBertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
+    hf.DistilBertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
+
+
+def test_the_lora_example(tmp_path, monkeypatch):
+    save_tokenizer(tmp_path)
+    hf.LlamaForCausalLM(hf.LlamaConfig(**models.ENCODER, **models.WORDS)).save_pretrained(tmp_path)
+    (text := tmp_path / "text").write_text("a good film a bad film " * 30)
+    options = ["--model", tmp_path, "--out", tmp_path / "out", "--steps", 6, "--length", 8]
+    run_example("lora.py", monkeypatch, text, *options)
+    published = json.loads((tmp_path / "out/published/adapter_config.json").read_text())
+    assert 0 < published["lora_dropout"] < 1
+    assert (tmp_path / "out/resumable/lbd.pt").exists()
+
+
+def test_the_trainer_example(tmp_path, monkeypatch, capsys):
+    save_tokenizer(tmp_path)
     models.distilbert().save_pretrained(tmp_path)
     data = tmp_path / "data.tsv"
     data.write_text("sentence\tlabel\r\n" + "a good film\t1\r\nbad\t0\r\n" * 8)

@@ -336,3 +336,14 @@ def test_a_wrong_nll_is_named_and_the_model_is_put_back(nll, message):
         tuner.step()
     assert all(module.training for module in model.modules())
     assert not model[1].keep_logit.requires_grad
+
+
+def test_rates_for_each_feature_keep_their_differences():
+    model = lbd.LearnableDropout(0.2, num_features=3)
+    start = model.keep_logit.data.copy_(torch.tensor([0.0, 1.0, 3.0])).clone()
+    lbd.RateTuner(
+        model, lambda x: model(x).square().sum(1), [torch.ones(9, 3)], total_steps=9
+    ).step()
+    moves = model.keep_logit - start
+    assert moves[0] != 0
+    torch.testing.assert_close(moves, moves[:1].expand(3))

@@ -93,8 +93,9 @@ def test_the_held_out_nll_is_the_models_own_loss(head, tmp_path):
     trainer = trainer_for(model.eval(), kind, tmp_path)
     inputs = hf.default_data_collator(list(rows(kind)))
     if kind == "number":
-        with pytest.raises(ValueError, match="Override held_out_nll"):
-            trainer.held_out_nll(model, inputs)
+        errors = model(**inputs).logits.detach() - inputs["labels"][:, None]
+        noise = torch.distributions.Normal(0, errors.square().mean().sqrt())
+        torch.testing.assert_close(trainer.held_out_nll(model, inputs), -noise.log_prob(errors))
         return
     nll = trainer.held_out_nll(model, inputs)
     means = nll.sum(0) / nll.count_nonzero(0) if kind == "span" else nll[nll > 0]

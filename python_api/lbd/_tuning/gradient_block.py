@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from lbd._tuning.ranks import is_distributed
 
+# The ids of the logits in an update. A model may have an earlier tuner that is still alive.
+_lifted: set[int] = set()
+
 
 class GradientBlock:
     """Turns off the logits' ``requires_grad``, unless DDP may be waiting for their gradients.
@@ -17,8 +20,6 @@ class GradientBlock:
     Any gradient that they still get is made zero, and whatever an optimiser then does to them,
     such as weight decay, is undone.
     """
-
-    _open = 0  # For all of them: a model may have an earlier tuner that is still alive.
 
     def __init__(self, logits: Sequence[nn.Parameter]) -> None:
         self._logits = logits
@@ -37,13 +38,13 @@ class GradientBlock:
     @contextmanager
     def lifted(self) -> Iterator[None]:
         flags = [logit.requires_grad for logit in self._logits]
-        GradientBlock._open += 1
+        _lifted.update(map(id, self._logits))
         try:
             for logit in self._logits:
                 logit.requires_grad_(True)
             yield
         finally:
-            GradientBlock._open -= 1
+            _lifted.difference_update(map(id, self._logits))
             for logit, flag in zip(self._logits, flags, strict=True):
                 logit.requires_grad_(flag)
 
@@ -52,7 +53,7 @@ def _zero(
     reference: "weakref.ref[GradientBlock]", i: int, gradient: Tensor | None
 ) -> Tensor | None:
     block = reference()
-    if block is None or GradientBlock._open or gradient is None:
+    if block is None or id(block._logits[i]) in _lifted or gradient is None:
         return gradient
     block._before[i] = block._logits[i].detach().clone()
     return torch.zeros_like(gradient)

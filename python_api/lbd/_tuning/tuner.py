@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from lbd._common.losses import check_type
 from lbd._common.modes import eagerly, modes, no_cudnn, no_fast_path
 from lbd._common.modules import all_modules, check_number
+from lbd._common.sampling import ONLY_IN_TRAINING, eval_flags, is_noisy
 from lbd._common.sharding import is_fsdp
+from lbd._common.stalls import THAW, warn_if_frozen
 from lbd._layers.bernoulli import BernoulliDropout
-from lbd._prediction.predict import is_noisy
 from lbd._tuning import ranks
 from lbd._tuning.batches import Cycle
 from lbd._tuning.gradient_block import GradientBlock
@@ -48,8 +49,9 @@ def _tunable(model: nn.Module) -> list[BernoulliDropout]:
         raise ValueError(
             f"This {type(model).__name__} has no learnable drop rate: it has no lbd dropout, or "
             'each is frozen or off. Call lbd.convert(model, "learnable") first, or build it with '
-            "lbd.LearnableDropout."
+            f"lbd.LearnableDropout. If get_peft_model has frozen the rates, run: {THAW}"
         )
+    warn_if_frozen(model)
     return layers
 
 
@@ -131,14 +133,28 @@ class RateTuner:
         self._block = GradientBlock(self._logits)  # Only now, so that a refusal changes nothing.
         for layer in self._layers:
             layer._hand_to_tuner()
+        self._spells = [layer._times_trained for layer in self._layers]
         self._rule, self._steps, self._warned = Rule.fresh(len(self._logits)), 0, False
 
     def step(self) -> None:
         """Count an optimiser step, and on some update the rates. Every rank must call it."""
         self._block.undo()
-        if self._steps < self._total and self._steps % self._every == 0:
+        due = self._steps < self._total and self._steps % self._every == 0
+        if due and self._is_training():
             self._update()
         self._steps += 1
+
+    def _is_training(self) -> bool:
+        """Whether any layer has been in training mode since the last update. If not, warn."""
+        before, self._spells = self._spells, [layer._times_trained for layer in self._layers]
+        if before != self._spells or any(layer.training for layer in self._layers):
+            return True
+        warnings.warn(
+            "RateTuner leaves the rates alone, because the model is being trained in eval(), where "
+            "dropout does nothing. from_pretrained leaves a model so: call model.train().",
+            stacklevel=3,
+        )
+        return False
 
     def _update(self) -> None:
         means = torch.stack([logit.detach().mean() for logit in self._logits])
@@ -155,8 +171,11 @@ class RateTuner:
             return
         progress = self._steps / self._total
         values = self._rule.update(logits, gradients, self._lr, progress, self._per_layer)
-        for logit, value in zip(self._logits, values, strict=True):
-            logit.detach().fill_(value)
+        for logit, mean, value in zip(self._logits, logits, values, strict=True):
+            if logit.numel() == 1:
+                logit.detach().fill_(value)
+            else:  # Rates for each feature keep their differences.
+                logit.detach().add_(value - mean)
 
     def _losses(self, batch: Any, rows: int | None = None) -> Tensor:
         losses = check_type("RateTuner", self._nll(batch))
@@ -186,7 +205,8 @@ class RateTuner:
         if all(g is None for g in found):
             raise RuntimeError(
                 "nll's result does not depend on the model's drop rates. It must run the model "
-                "that RateTuner was given, without eval(), no_grad() or detach()."
+                "that RateTuner was given, without eval(), no_grad() or detach(). "
+                + ONLY_IN_TRAINING
             )
         pairs = zip(found, self._logits, strict=True)
         return torch.stack([x.new_zeros(()) if g is None else g.sum() for g, x in pairs])
@@ -197,14 +217,14 @@ class RateTuner:
             for context in (
                 torch.enable_grad(),
                 self._block.lifted(),
-                modes({module: is_noisy(module) for module in modules}),
-                no_fast_path(),
+                modes(eval_flags(modules) | {m: True for m in modules if is_noisy(m)}),
+                no_fast_path(modules),
                 eagerly(),  # A compiled model would otherwise compile again, for these modes.
                 ranks.unsynchronised(modules, self._layers),
             ):
                 stack.enter_context(context)
             if any(isinstance(module, nn.RNNBase) for module in modules):
-                stack.enter_context(no_cudnn())  # Its recurrent layers have no backward in eval().
+                stack.enter_context(no_cudnn)  # Its recurrent layers have no backward in eval().
             # In an open autocast, casts from before the optimiser's step would be reused.
             torch.clear_autocast_cache()
             return torch.stack([self._gradient(losses) for losses in self._parts()]).sum(0)
@@ -225,7 +245,12 @@ class RateTuner:
             steps, saved, place = int(state["steps"]), state["rule"], [*map(int, state["place"])]
             rule = Rule([*saved["means"]], [*saved["squares"]], int(saved["updates"]))
             seed, lap, index, offset = place
-        except (KeyError, TypeError, ValueError) as error:
+            counts, values = [steps, rule.updates, lap, index, offset], rule.means + rule.squares
+            if min(counts + rule.squares) < 0 or not all(map(math.isfinite, values)):
+                raise ValueError("a number is negative or not finite")
+            if max(rule.updates, index / (self._examples or 1)) > steps:
+                raise ValueError("it has gone further than its steps allow")
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise ValueError(
                 f"The RateTuner's state is damaged ({error!r}). Pass all of its state_dict()."
             ) from error

@@ -1,5 +1,6 @@
 """Sharing a Hugging Face model's loss out among its examples."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -28,8 +29,7 @@ def _head_losses(
     outputs: Any,
     inputs: Mapping[str, Any],
     cross_entropy: Callable[..., Tensor],
-    *,
-    regression: bool,
+    regression: Callable[[Tensor], Tensor],
 ) -> list[Tensor]:
     """Return the losses of a usual head, each with the batch first. Any other head has none."""
     found = outputs if isinstance(outputs, Mapping) else {}
@@ -51,7 +51,7 @@ def _head_losses(
             problem = getattr(getattr(model, "config", None), "problem_type", None)
             if problem == "multi_label_classification":
                 return [F.binary_cross_entropy_with_logits(logits, labels, reduction="none")]
-            return [(logits - labels).square()] if regression else []
+            return [regression(logits - labels)]
         if logits.dim() == 2 and len(logits) == labels.numel():
             logits, labels = logits[:, None], labels.view(-1, 1)
         if logits.dim() == 3 and logits.shape[:2] == labels.shape and labels.dtype == torch.int64:
@@ -65,7 +65,7 @@ def example_losses(
 ) -> Tensor:
     """Return each example's loss, up to a factor that they share."""
     cross_entropy = partial(sequence_losses, label_smoothing=label_smoothing)
-    if not (parts := _head_losses(model, outputs, inputs, cross_entropy, regression=True)):
+    if not (parts := _head_losses(model, outputs, inputs, cross_entropy, torch.square)):
         raise ValueError(
             f"lbd cannot tell each example's loss from this {type(model).__name__}'s outputs. "
             + CURE
@@ -73,11 +73,30 @@ def example_losses(
     return torch.column_stack(parts).sum(1)
 
 
-def prediction_nlls(model: nn.Module, outputs: Any, inputs: Mapping[str, Any]) -> Tensor:
+class GaussianNoise:
+    """The likelihood of a regression's errors, under the variance of the last thousand or so."""
+
+    def __init__(self) -> None:
+        self.variance: Tensor | None = None  # Of each output.
+        self.seen = 0
+
+    def __call__(self, errors: Tensor) -> Tensor:
+        squares = errors.square()
+        latest = squares.detach().mean(0).clamp(min=1e-30)
+        known = latest if self.variance is None else self.variance.to(latest.device)
+        self.seen += len(errors)
+        mixed = known.lerp(latest, min(len(errors) / min(self.seen, 1000), 1))
+        self.variance = mixed.where(mixed.isfinite(), known.nan_to_num(1, 1))
+        return (squares / self.variance + (2 * math.pi * self.variance).log()) / 2
+
+
+def prediction_nlls(
+    model: nn.Module, outputs: Any, inputs: Mapping[str, Any], noise: GaussianNoise
+) -> Tensor:
     """Return the negative log-likelihood of each label, shaped (batch, labels)."""
-    if not (parts := _head_losses(model, outputs, inputs, token_losses, regression=False)):
+    if not (parts := _head_losses(model, outputs, inputs, token_losses, noise)):
         raise ValueError(
-            f"lbd cannot tell the labels' likelihood from this {type(model).__name__}'s outputs; "
-            "for regression it would need the noise's variance. Override held_out_nll."
+            f"lbd cannot tell the labels' likelihood from this {type(model).__name__}'s outputs. "
+            "Override held_out_nll."
         )
     return torch.column_stack(parts)

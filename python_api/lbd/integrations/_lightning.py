@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from lbd._common.sharding import is_fsdp
+from lbd._common.stalls import warn_if_frozen
 from lbd._objective.optim import param_groups
 from lbd._tuning.tuner import RateTuner
 from lbd.integrations._fsdp import keep_float32
@@ -24,6 +25,7 @@ class LightningMixin:
     _rate_tuner: RateTuner | None = None
     _rate_tuner_state: dict[str, Any] | None = None  # From a checkpoint.
     _rate_tuner_hook: Any = None
+    _rate_tuner_is_due = False
 
     def configure_rate_tuner(self) -> RateTuner | None:
         """Return a :class:`lbd.RateTuner`, to be stepped with the first optimiser, in the trainer's
@@ -33,18 +35,32 @@ class LightningMixin:
 
     def on_train_start(self: Any) -> None:
         self._end_tuning()
+        self._rate_tuner_is_due = False
         tuner = self._rate_tuner = self.configure_rate_tuner()
         if tuner is not None:
             if self._rate_tuner_state is not None and self.trainer.ckpt_path is not None:
                 tuner.load_state_dict(self._rate_tuner_state)
 
-            def step(*_: Any) -> None:
-                with self.trainer.precision_plugin.forward_context():
-                    tuner.step()
-
             # Callbacks save checkpoints before on_train_batch_end, which would be a step late.
-            self._rate_tuner_hook = self.trainer.optimizers[0].register_step_post_hook(step)
+            optimizer = self.trainer.optimizers[0]
+            self._rate_tuner_hook = optimizer.register_step_post_hook(self._step_tuner)
+        warn_if_frozen(self)
         super().on_train_start()  # type: ignore[misc]
+
+    def _step_tuner(self: Any, *_: Any) -> None:
+        self._rate_tuner_is_due = False
+        with self.trainer.precision_plugin.forward_context():
+            self._rate_tuner.step()
+
+    def _catch_up(self) -> None:
+        """After a float16 overflow, Lightning counts a step that the optimiser did not take."""
+        if self._rate_tuner_is_due and self._rate_tuner is not None:
+            self._step_tuner()
+
+    def on_before_optimizer_step(self: Any, optimizer: Any) -> None:
+        if self._rate_tuner is not None and optimizer is self.trainer.optimizers[0]:
+            self._rate_tuner_is_due = True
+        super().on_before_optimizer_step(optimizer)  # type: ignore[misc]
 
     def _end_tuning(self) -> None:
         """Let go of the tuner, whose loader and function a copy or a pickle could not take."""
@@ -58,6 +74,7 @@ class LightningMixin:
         super().on_train_end()  # type: ignore[misc]
 
     def on_save_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
+        self._catch_up()
         state = self._rate_tuner.state_dict() if self._rate_tuner else self._rate_tuner_state
         if state is not None:
             checkpoint[_KEY] = state
@@ -74,6 +91,7 @@ class LightningMixin:
         super().on_fit_start()  # type: ignore[misc]
 
     def on_train_batch_end(self: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._catch_up()
         every = self.trainer.log_every_n_steps
         if every and self.global_step % every == 0:  # Reading the rates waits for a GPU.
             self.log_dict(rate_logs(self), on_step=True, on_epoch=False)

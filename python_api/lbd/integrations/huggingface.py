@@ -10,6 +10,8 @@ from torch import Tensor, nn
 import lbd
 from lbd._common.modules import check_number
 from lbd._common.readback import Readback
+from lbd._common.stalls import warn_if_frozen
+from lbd._conversion.adapter_files import FILE
 from lbd._layers.attention import AttentionDropout
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.variational import VariationalLayer, variational_layers
@@ -17,25 +19,10 @@ from lbd._objective.arm import UNBIASED, check_every
 from lbd.integrations import _example_losses
 from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import learnable_layers, rate_logs
-
-try:
-    import transformers
-except ImportError as error:
-    raise ImportError(
-        "lbd.integrations.huggingface needs transformers and accelerate. Install them with pip."
-    ) from error
-
-if not hasattr(transformers.Trainer, "_clip_grad_norm"):
-    raise ImportError(
-        f"The Trainer of transformers {transformers.__version__} cannot clip the rates apart from "
-        "the weights. Install the version that lbd-kernels[huggingface] asks for."
-    )
-
+from lbd.integrations._trainer_private import HookedTrainer, transformers
 from lbd.integrations._trainer_tuning import Tuning
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
-
-_CONVERSION = "lbd.pt"
 
 
 def _refuse_if(out_of_proportion: Tensor) -> None:
@@ -46,7 +33,7 @@ def _refuse_if(out_of_proportion: Tensor) -> None:
         )
 
 
-class Trainer(transformers.Trainer):
+class Trainer(HookedTrainer):
     """A ``transformers.Trainer`` that also trains the rates of a model from :func:`lbd.convert`.
 
     It adds the KL term, keeps weight decay off the rates, clips them apart from the weights and
@@ -99,7 +86,7 @@ class Trainer(transformers.Trainer):
         super().__init__(*args, **kwargs)
         self.rate_lr, self.estimator, self.every = rate_lr, estimator, every
         self.per_example, self.kl_weight = per_example, kl_weight
-        self._kl_share = 0.0
+        self._kl_share, self._noise = 0.0, _example_losses.GaussianNoise()
         self._proportion_checks, self._proportion_held = Readback(), False
         if not any(
             isinstance(m, BernoulliDropout | VariationalLayer) for m in self.model.modules()
@@ -108,6 +95,7 @@ class Trainer(transformers.Trainer):
                 f"This {type(self.model).__name__} has no lbd layer. "
                 'Call lbd.convert(model, "learnable") before building the trainer.'
             )
+        warn_if_frozen(self.model)
         old_fsdp = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
         if self.is_deepspeed_enabled or old_fsdp or self.args.n_gpu > 1:
             raise ValueError(
@@ -134,9 +122,10 @@ class Trainer(transformers.Trainer):
     def held_out_nll(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         """Run the model, and return the tuner's ``nll``: that of each label, with the batch first.
 
-        It knows the heads that :meth:`example_losses` does, except regression.
+        It knows the heads that :meth:`example_losses` does. A regression's noise is Gaussian, with
+        the variance of its recent held-out errors.
         """
-        return _example_losses.prediction_nlls(self.model, model(**inputs), inputs)
+        return _example_losses.prediction_nlls(self.model, model(**inputs), inputs, self._noise)
 
     def _arm_loss(self, model: nn.Module, inputs: dict[str, Any], **kwargs: Any) -> tuple[Any, Any]:
         compute, passes = super().compute_loss, list[tuple[Tensor, Any, Tensor]]()
@@ -233,7 +222,7 @@ class Trainer(transformers.Trainer):
             optimizer.add_param_group({"params": rates, "lr": self.rate_lr, "weight_decay": 0.0})
         return optimizer
 
-    def _clip_grad_norm(self, model: nn.Module) -> Any:
+    def _clip_apart(self) -> Any:
         # The stock clip also unscales float16 gradients, which can be done only once.
         weights, rates = (group["params"] for group in lbd.param_groups(self.model))
         self.accelerator.unscale_gradients()
@@ -244,34 +233,22 @@ class Trainer(transformers.Trainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         super().log(logs | (rate_logs(self.model) if "loss" in logs else {}), *args, **kwargs)
 
-    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        super()._save(output_dir, *args, **kwargs)
+    def _after_saving_model(self, folder: str) -> None:
         if not self.is_fsdp_enabled:
-            folder = output_dir or self.args.output_dir or "."
-            lbd.save_conversion(self.model, os.path.join(folder, _CONVERSION))
+            lbd.save_conversion(self.model, os.path.join(folder, FILE))
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        if self._tuning is not None and self.args.should_save:
-            self._tuning.save(output_dir)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if self._tuning is not None:
-            self._tuning.resume_from = checkpoint
-
-    def _load_rates(self, folder: str | None) -> None:
-        # An adapter's checkpoint does not hold them.
-        if folder and os.path.isfile(path := os.path.join(folder, _CONVERSION)):
+    def _after_loading_model(self, folder: str | None) -> None:
+        # An adapter's checkpoint does not hold the rates.
+        if folder and os.path.isfile(path := os.path.join(folder, FILE)):
             lbd.load_conversion(self.model, path)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
-        self._load_rates(resume_from_checkpoint)
+    def _after_saving_optimizer(self, folder: str) -> None:
+        if self._tuning is not None and self.args.should_save:
+            self._tuning.save(folder)
 
-    def _load_best_model(self) -> None:
-        super()._load_best_model()
-        self._load_rates(self.state.best_model_checkpoint)
+    def _after_loading_optimizer(self, folder: str | None) -> None:
+        if self._tuning is not None:
+            self._tuning.resume_from = folder
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
