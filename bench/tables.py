@@ -56,14 +56,11 @@ def read(path: Path) -> Table:
     first = _first_row(lines)
     separator, body = _separator(lines[first]), "\n".join(lines[first:])
     options = {"sep": separator, "header": None, "skipinitialspace": True}
-    frame = pd.read_csv(
-        io.StringIO(body),
-        decimal=_decimal(body, separator),
-        dtype=np.float64,
-        **options,
-    ).dropna(how="all")
-    filled = frame.notna().any().to_numpy()
-    values = frame.to_numpy()[:, filled]
+    frame = pd.read_csv(io.StringIO(body), decimal=_decimal(body, separator), **options)
+    frame = frame.dropna(how="all")
+    # A column with no number at all, such as one of names, is left out.
+    filled = frame.apply(pd.to_numeric, errors="coerce").notna().any().to_numpy()
+    values = frame.loc[:, filled].to_numpy(np.float64)
     if len(gaps := np.flatnonzero(~np.isfinite(values).all(1))):
         raise ValueError(f"its row {gaps[0] + 1} of numbers has a value missing")
     above = [line for line in lines[:first] if _words(line)]
