@@ -64,6 +64,7 @@ EXTENSION_FILE = torch._C.__file__
 RECURRENT_CALLS = frozenset(("_VF", name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
 COMPILER_MODULE = "torch._dynamo"
 COMPILED_CHILD = "_orig_mod"  # Where the result of torch.compile keeps the module that it wraps.
+WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module")
 
 
 def is_transforming() -> bool:

@@ -21,6 +21,7 @@ from lbd._pruning.inputs import skip_unused_inputs
 from lbd._pruning.prune import prune, sparsity
 from lbd._pruning.storage import load_pruned, save_pruned
 from lbd._speed.compare import compare_speed
+from lbd._tuning.schedule import RateSchedule
 from lbd._tuning.tuner import RateTuner
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "LearnableDropout1d",
     "LearnableDropout2d",
     "LearnableDropout3d",
+    "RateSchedule",
     "RateTuner",
     "VariationalConv1d",
     "VariationalConv2d",

@@ -90,7 +90,7 @@ def test_a_regression_head_is_tuned_whatever_its_units(tmp_path):
         model.classifier.weight.data *= unit
         lbd.convert(model, "learnable")
         held_out = [row | {"labels": row["labels"] * unit / 50} for row in rows("number")]
-        options = {"held_out": held_out, "tuner_options": {"every": 1}}
+        options = {"held_out": held_out, "tuner_options": {"every": 1, "score": "average"}}
         trainer_for(
             model, "number", tmp_path, options=options, max_steps=4, learning_rate=0
         ).train()

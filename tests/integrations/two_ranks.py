@@ -289,11 +289,39 @@ def the_tuner(order="later", **options):
         assert all(torch.equal(*gathered(parameter)) for parameter in model.parameters())
 
 
-@check()
-def the_tuner_refuses_fsdp():
-    model = fully_shard(build(), mesh=init_device_mesh("cpu", (2,)))
-    with pytest.raises(ValueError, match="Use DDP"):
-        lbd.RateTuner(model, model, list(batches(1)), total_steps=1)
+@check(eval={"score": "eval"}, average={"score": "average"})
+def the_tuner_moves_sharded_rates_as_it_does_under_ddp(score):
+    def run(wrap):
+        torch.manual_seed(0)
+        model = wrap(inner := build())
+        held_out = list(batches(2, rows=5 + dist.get_rank()) * 1.2)
+        options = {"score": score, "every": 1, "examples": None}
+        tuner = lbd.RateTuner(model, lambda x: model(x).square().mean(1), held_out, **options)
+        optimizer, seen = torch.optim.AdamW(model.parameters(), lr=0.05, weight_decay=1), []
+        inner[1][2].register_forward_hook(lambda layer, *_: seen.append(layer.drop_prob.item()))
+        for x in batches(1).expand(16, -1, -1):
+            rate = drop_rates(inner)["1.2"]
+            optimizer.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            assert seen[-1] == pytest.approx(rate)  # No stale copy of the rate was used.
+            optimizer.step()
+            tuner.step(loss)
+        if not dist.get_rank():
+            assert tuner.report().rows[0].last != pytest.approx(0.25, abs=1e-3)
+            tuner.save_schedule(Path(sys.argv[1], "rates.schedule"))
+        dist.barrier()
+        rates = drop_rates(inner)
+        lbd.RateSchedule(model, Path(sys.argv[1], "rates.schedule"), total_steps=1).step()
+        assert drop_rates(inner) == pytest.approx(rates)
+        dist.barrier()
+        return rates
+
+    def shard(model):
+        mesh = init_device_mesh("cpu", (2,))
+        fully_shard(model[0], mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    assert run(shard) == pytest.approx(run(DistributedDataParallel), abs=1e-4)
 
 
 @check()
@@ -328,7 +356,8 @@ def the_hugging_face_trainer():
         return test_trainers.split(found)
 
     weights, rates = gradients(test_trainers.Trainer, rate_lr=0)
-    torch.testing.assert_close(weights, gradients(test_trainers.hf.Trainer)[0])
+    with pytest.warns(UserWarning, match="hardly move"):
+        torch.testing.assert_close(weights, gradients(test_trainers.hf.Trainer)[0])
     assert len(rates) == 5
     assert all(torch.equal(*gathered(gradient)) for gradient in rates.values())
 

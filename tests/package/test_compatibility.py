@@ -63,6 +63,7 @@ def accepts_old_calls(old, new):
     if old is None or new is None:
         return old == new
     (before, old_keywords), (now, keywords) = map(split_at_star, (old, new))
+    old_keywords -= {p.partition("=")[0] for p in keywords if "=" in p}  # These gained a default.
     return (
         before == now
         and old_keywords <= keywords
@@ -72,6 +73,7 @@ def accepts_old_calls(old, new):
 
 def test_the_rule_for_signatures():
     assert accepts_old_calls("x, p=0.5", "x, p=0.5, *, dim=1")
+    assert accepts_old_calls("x, *, dim", "x, *, dim=1")
     for new in ("x, p=0.1", "x, *, p=0.5", "x, p=0.5, dim=1", "x, p=0.5, *, dim", "x"):
         assert not accepts_old_calls("x, p=0.5", new)
 

@@ -179,12 +179,13 @@ def test_a_state_of_format_1_opens():
     state = json.loads((Path(__file__).parents[1] / "data" / "tuner-format-1.json").read_text())
     tuner = tuner_for(net())
     tuner.load_state_dict(state)
-    assert tuner.state_dict() == state
+    saved, state = state, tuner.state_dict()
+    assert saved | {"format": 2} == {key: state[key] for key in saved}
     for bad, message in [
-        (state | {"format": 2}, "upgrade"),
+        (state | {"format": 3}, "upgrade"),
         (state | {"place": [1]}, "damaged"),
         (
-            state | {"rule": state["rule"] | {"means": [0.0] * 6, "squares": [0.0] * 6}},
+            saved | {"rule": saved["rule"] | {"means": [0.0] * 6, "squares": [0.0] * 6}},
             "for 5 rates",
         ),
     ]:

@@ -1,6 +1,7 @@
 """RateTuner under Lightning and the Hugging Face Trainer."""
 
 import copy
+import json
 
 import lightning
 import pytest
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader
 import lbd
 from lbd.integrations import LightningMixin, drop_rates
 from tests import models
-from tests.integrations.test_trainers import HEADS, QUIET, hf, rows, trainer_for
+from tests.integrations.test_trainers import HEADS, QUIET, Trainer, hf, rows, trainer_for
 from tests.tuning.test_tuner import X, Y, net, nll_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|LeafSpec)")
@@ -65,20 +66,21 @@ def test_lightning_resumes_the_tuner(tmp_path):
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
 
 
-def hugging_face(folder, **arguments):
+def hugging_face(folder, tuner_options=None, **arguments):
     torch.manual_seed(0)
     model = models.bert()
     lbd.convert(model, "learnable")
-    options = {"held_out": list(rows("class", 5)), "tuner_options": {"every": 1, "examples": 2}}
+    tuner_options = tuner_options or {"every": 1, "examples": 2}
+    options = {"held_out": list(rows("class", 5)), "tuner_options": tuner_options}
     defaults = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "weight_decay": 0.1}
     return trainer_for(model, "class", folder, options=options, **defaults | arguments)
 
 
-def test_the_trainer_tunes_and_resumes(tmp_path):
-    whole, resumed = hugging_face(tmp_path), hugging_face(tmp_path / "again")
+@pytest.mark.parametrize("options", [None, {"every": 1}], ids=["average", "eval"])
+def test_the_trainer_tunes_and_resumes(tmp_path, options):
+    whole, resumed = hugging_face(tmp_path, options), hugging_face(tmp_path / "again", options)
     whole.train()
-    (rate,) = set(drop_rates(whole.model).values())
-    assert abs(rate - 0.1) > 1e-3
+    assert all(abs(rate - 0.1) > 1e-4 for rate in drop_rates(whole.model).values())
     resumed.train(str(tmp_path / "checkpoint-2"))
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
     (tmp_path / "checkpoint-2" / "lbd_tuner.json").unlink()
@@ -114,3 +116,70 @@ def test_the_trainer_refuses(options, message, tmp_path):
     lbd.convert(model := models.bert(), "learnable")
     with pytest.raises(ValueError, match=message):
         trainer_for(model, "class", tmp_path, options=options)
+
+
+def losses_given(monkeypatch):
+    step, given = lbd.RateTuner.step, []
+    monkeypatch.setattr(lbd.RateTuner, "step", lambda self, x: (given.append(x), step(self, x)))
+    return given
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_lightning_gives_the_tuner_each_steps_mean_loss(monkeypatch, scaled):
+    class ForEval(Module):
+        def training_step(self, batch):
+            own.append(loss := super().training_step(batch))
+            return loss
+
+        def configure_rate_tuner(self):
+            return lbd.RateTuner(self, nll_of(self.net), BATCHES)
+
+    own, given = [], losses_given(monkeypatch)
+    scaler = torch.GradScaler("cpu", init_scale=64.0)
+    plugin = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    fit(ForEval(), plugins=[plugin] * scaled)
+    torch.testing.assert_close(torch.stack(given), torch.stack(own).view(4, 2).mean(1))
+
+
+@pytest.mark.parametrize("way", ["plain", "smoothed", "overridden"])
+def test_the_trainer_gives_the_tuner_the_plain_nll(monkeypatch, tmp_path, way):
+    class Own(Trainer):
+        def held_out_nll(self, model, inputs):
+            return super().held_out_nll(model, inputs)
+
+    def note(module, args, outputs):
+        if labels and torch.is_grad_enabled() == (way != "overridden"):  # That has its own pass.
+            own.append(torch.nn.functional.cross_entropy(outputs.logits, labels.pop()).item())
+
+    own, labels, given = [], [], losses_given(monkeypatch)
+    lbd.convert(model := models.bert(), "learnable", learn="all")
+    model.register_forward_hook(note)
+    arguments = {"max_steps": 3, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 3}
+    arguments["label_smoothing_factor"] = 0.5 * (way == "smoothed")
+    cls, options = Own if way == "overridden" else Trainer, {"held_out": list(rows("class", 5))}
+    options["tuner_options"] = {"every": 1}
+    trainer = trainer_for(model, "class", tmp_path, cls, options, **arguments)
+    step = trainer.training_step
+    trainer.training_step = lambda m, x, *rest: (labels.append(x["labels"]), step(m, x, *rest))[1]
+    trainer.train()
+    torch.testing.assert_close(torch.stack(given), torch.tensor(own).view(3, 2).mean(1))
+    assert trainer.tuner.score == "eval"
+
+
+def test_a_trainers_checkpoint_goes_on_with_the_score_that_it_began_with(tmp_path):
+    hugging_face(tmp_path).train()
+    state = json.loads((path := tmp_path / "checkpoint-2" / "lbd_tuner.json").read_text())
+    path.write_text(
+        json.dumps({key: state[key] for key in ("steps", "rule", "place")} | {"format": 1})
+    )
+    resumed = hugging_face(tmp_path / "again", {"every": 1})
+    resumed.train(str(path.parent))
+    assert (resumed.tuner.score, resumed.tuner.state_dict()["rule"]["updates"]) == ("average", 4)
+
+
+def test_the_trainer_replays_a_schedule(tmp_path):
+    (tuned := hugging_face(tmp_path)).train()
+    tuned.tuner.save_schedule(path := tmp_path / "rates.json")
+    lbd.convert(model := models.bert(), "learnable")
+    trainer_for(model, "class", tmp_path, options={"rate_schedule": path}, max_steps=6).train()
+    assert drop_rates(model) == pytest.approx(drop_rates(tuned.model))

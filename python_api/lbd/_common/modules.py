@@ -33,6 +33,12 @@ def check_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_count(name: str, value: Any, least: int = 1, cure: str = "Leave it out.") -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}. {cure}")
+    return int(value)
+
+
 def name_in(model: nn.Module, module: nn.Module) -> str:
     """Name a module for an error message."""
     path = next((name for name, other in model.named_modules() if other is module), "")

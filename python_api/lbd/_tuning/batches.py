@@ -10,6 +10,7 @@ from lbd._tuning.ranks import rank
 
 _WHOLE = "Pass examples=None, and nll gets each batch unchanged, once for each mask."
 _END = object()
+_USED = 2**31  # The offset in a batch that was taken whole.
 
 
 def _map(function: Callable[[Any], Any], batch: Any, size: int | None = None) -> Any:
@@ -50,6 +51,10 @@ def _repeated(batch: Any, start: int, stop: int, times: int) -> Any:
     """Return these examples, and then the same again."""
 
     def repeat(values: Any) -> Any:
+        if isinstance(values, Tensor) and values.layout != torch.strided:
+            rows = torch.arange(start, stop, device=values.device).repeat(times)
+            part = values.to_sparse_coo().index_select(0, rows).coalesce()
+            return part.to_sparse(layout=values.layout)
         part = values[start:stop]
         return torch.cat([part] * times) if isinstance(part, Tensor) else part * times
 
@@ -115,8 +120,21 @@ class Cycle:
     def whole(self) -> Any:
         if self._offset:
             self._advance()
-        self._offset = 1
+        self._offset = _USED
         return self.batch
+
+    def can_cut(self, examples: int) -> bool:
+        """Whether the batch is dense tensors that all have these examples along dimension 0."""
+        forms: set[tuple[int, torch.layout]] = set()
+        try:
+            _map(lambda tensor: forms.add((len(tensor), tensor.layout)), self.batch)
+        except (TypeError, RuntimeError):
+            return False
+        return forms == {(examples, torch.strided)}
+
+    def part(self, examples: int) -> Any:
+        """Return the next examples of one batch. Under FSDP2, ranks must make as many passes."""
+        return next(self.take(examples, 1))[0]
 
     def take(self, examples: int, times: int) -> Iterator[tuple[Any, int]]:
         """Yield the next examples, at most a batch at a time: repeated, and with their number."""

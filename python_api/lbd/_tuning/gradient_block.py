@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from lbd._common.sharding import is_sharded
 from lbd._tuning.ranks import is_distributed
 
 # The ids of the logits in an update. A model may have an earlier tuner that is still alive.
@@ -25,7 +26,7 @@ class GradientBlock:
         self._logits = logits
         self._before: dict[int, Tensor] = {}
         for i, logit in enumerate(logits):
-            expected = logit.requires_grad and is_distributed()
+            expected = logit.requires_grad and is_distributed() and not is_sharded(logit)
             hook = logit.requires_grad_(True).register_hook(partial(_zero, weakref.ref(self), i))
             weakref.finalize(self, hook.remove)
             logit.requires_grad_(expected).grad = None
@@ -36,13 +37,13 @@ class GradientBlock:
             self._logits[i].detach().copy_(value)
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
+    def lifted(self) -> Iterator[Sequence[Tensor]]:
         flags = [logit.requires_grad for logit in self._logits]
         _lifted.update(map(id, self._logits))
         try:
             for logit in self._logits:
                 logit.requires_grad_(True)
-            yield
+            yield self._logits
         finally:
             _lifted.difference_update(map(id, self._logits))
             for logit, flag in zip(self._logits, flags, strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -15,6 +16,14 @@ _FLAGS = ("require_backward_grad_sync", "require_forward_param_sync")
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def is_ddp(module: nn.Module | None) -> bool:
+    return isinstance(module, DistributedDataParallel)
+
+
+def count() -> int:
+    return dist.get_world_size() if is_distributed() else 1
 
 
 def rank() -> int:
@@ -54,3 +63,9 @@ def mean_over_ranks(x: Tensor) -> Tensor:
         dist.all_reduce(x)
         x /= dist.get_world_size()
     return x
+
+
+def means(values: Sequence[float], device: torch.device) -> list[float]:
+    if not is_distributed():
+        return [*map(float, values)]
+    return mean_over_ranks(torch.tensor(values, dtype=torch.float32, device=device)).tolist()

@@ -1,4 +1,4 @@
-"""How a gradient on held-out data moves the logits. The constants were chosen by bench grid."""
+"""The rule for ``score="average"``. The constants were chosen by bench grid."""
 
 import math
 import statistics
@@ -9,6 +9,14 @@ _MOMENTUM, _MEMORY = 0.9, 0.99  # Adam's.
 _PULL = 0.9
 _OWN_LR, _SHRINKAGE = 0.5, 0.7  # For a layer's distance from the shared logit.
 _LOWEST, _HIGHEST = -3.0, 7.0  # Drop rates of 0.95 and 0.001.
+
+
+def rate_of(keep_logit: float) -> float:
+    return 1 / (1 + math.exp(min(keep_logit, 700)))
+
+
+def logit_of(rate: float) -> float:
+    return math.log((1 - rate) / rate)
 
 
 @dataclass
@@ -45,11 +53,13 @@ class Rule:
         lr: float,
         progress: float,
         per_layer: bool,
+        weights_train: bool,
     ) -> list[float]:
         """Return the new logits. ``progress`` goes from 0 to 1 over training."""
         lr *= (1 + math.cos(math.pi * progress)) / 2
         (direction, *own), before = self._directions(gradients), statistics.fmean(logits)
-        shared = before + lr * (direction - _PULL * (1 - progress) * math.tanh(before / 2))
+        pull = _PULL * (1 - progress) * weights_train  # Weights that stay cannot overfit.
+        shared = before + lr * (direction - pull * math.tanh(before / 2))
         distances = [0.0] * len(logits)
         if per_layer:
             common = statistics.fmean(own)

@@ -2,99 +2,89 @@
 
 import math
 import numbers
+import os
+import statistics
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import asdict
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lbd._common.losses import check_type
-from lbd._common.modes import eagerly, modes, no_cudnn, no_fast_path
-from lbd._common.modules import all_modules, check_number
-from lbd._common.sampling import ONLY_IN_TRAINING, eval_flags, is_noisy
-from lbd._common.sharding import is_fsdp
-from lbd._common.stalls import THAW, warn_if_frozen
-from lbd._layers.bernoulli import BernoulliDropout
-from lbd._tuning import ranks
+from lbd._common.modules import check_count, check_number
+from lbd._tuning import pace, progress, ranks, schedule
+from lbd._tuning.balance import LR, Balance, Evidence, members_of
 from lbd._tuning.batches import Cycle
-from lbd._tuning.gradient_block import GradientBlock
+from lbd._tuning.passes import Passes
+from lbd._tuning.progress import Progress
+from lbd._tuning.rates import TunedRates, Weights
+from lbd._tuning.report import TuningReport, report
 from lbd._tuning.rule import Rule
+from lbd._tuning.survey import Meter, kind_of
 
-_FORMAT = 1
-MASKS = 8
-_UPDATES, _LEAST_EVERY = 300, 4
-
-
-def _check_count(name: str, value: Any, least: int = 1, cure: str = "Leave it out.") -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}. {cure}")
-    return int(value)
+MASKS, EXAMPLES = 8, 24
+_HALFWAY = 1000  # With no total_steps, "average" is half done after this many.
+_UNFELT = 1e-4  # Nats, for noise of unit variance.
 
 
-def _tunable(model: nn.Module) -> list[BernoulliDropout]:
-    if is_fsdp(model):
-        raise ValueError("RateTuner cannot tune a model that FSDP has sharded. Use DDP.")
-    layers = [
-        layer
-        for layer in model.modules()
-        if isinstance(layer, BernoulliDropout)
-        and isinstance(layer.keep_logit, nn.Parameter)
-        and layer._rate_moves()
-        and layer.p > 0
-    ]
-    if not layers:
+def _choose_score(score: str | None, total_steps: int | None, masks: int, examples: Any) -> str:
+    if score is None:
+        score = "eval" if total_steps is None else "average"
+    if score not in ("eval", "average"):
+        raise ValueError(f'Unknown score {score!r}. Pass "eval", or "average" for mc_predict.')
+    if score == "eval" and (masks != MASKS or examples not in (None, EXAMPLES)):
         raise ValueError(
-            f"This {type(model).__name__} has no learnable drop rate: it has no lbd dropout, or "
-            'each is frozen or off. Call lbd.convert(model, "learnable") first, or build it with '
-            f"lbd.LearnableDropout. If get_peft_model has frozen the rates, run: {THAW}"
+            'masks and examples are for score="average". With "eval", an update takes one '
+            "held-out batch: leave them out."
         )
-    warn_if_frozen(model)
-    return layers
+    return score
 
 
 class RateTuner:
     """Fits a model's drop rates on held-out data while it trains, in place of a grid search.
 
-    Call :meth:`step` after each step of the optimiser. The tuner lowers the held-out negative
-    log-likelihood of the prediction averaged over masks, which :func:`mc_predict` gives. The
-    training loss then moves only the weights, and needs neither :func:`arm_loss` nor a KL term.
-    The tuner changes no weight, weight gradient or BatchNorm statistic.
-
-    It takes over every rate that is learnable when it is built, and keeps them from 0.001 to 0.95.
+    Call :meth:`step` with the training loss after each step of the optimiser. That loss then moves
+    only the weights, and needs neither :func:`arm_loss` nor a KL term. The tuner changes no weight,
+    weight gradient or BatchNorm statistic. It takes over every rate that is learnable when it is
+    built. :meth:`report` says what it found, and :meth:`save_schedule` keeps that for another run.
 
     Args:
-        model: A module with learnable dropout, or its DDP wrapper.
+        model: A module with learnable dropout. It may be under DDP or FSDP2.
         nll: Takes a batch, runs the model, and returns each example's negative log-likelihood in
             nats, shaped ``(batch,)``. Further dimensions, such as tokens or pixels, are predictions
-            of their own. It gets a few examples at a time, repeated along dimension 0, while the
-            model is in ``eval()`` but for its noise.
+            of their own, among which an exact 0 is padding.
         held_out: Batches that are not trained on: a ``DataLoader``, or a list.
-        total_steps: How many times :meth:`step` will be called. After that the rates stay.
-        per_layer: Give each layer its own rate, drawn towards the shared one. By default all share
-            one, which starts from their mean logit.
-        masks: The masks averaged for each example. More can lead to higher rates.
-        examples: The held-out examples in an update. With None, it takes one batch, and ``nll``
-            gets that unchanged, once for each mask.
-        every: Update on one step in this many. By default 4, or more in a long run, which so has
-            about 300 updates.
-        lr: About the most that a logit moves in an update. It decays to 0 along a cosine.
+        total_steps: How many times :meth:`step` will be called, if that is known. After that the
+            rates stay.
+        score: ``"eval"`` tunes for the model as it is served, in ``eval()``. ``"average"`` tunes
+            for :func:`mc_predict`. The default is ``"eval"``, unless ``total_steps`` is given.
+        per_layer: Give each layer its own rate. By default ``"eval"`` has one for each kind of
+            site, and ``"average"`` has one for all.
+        masks: For ``"average"``, the masks of each example. More can lead to higher rates.
+        examples: For ``"average"``, the examples in an update, which ``nll`` gets repeated along
+            dimension 0. With None, ``nll`` gets only whole batches, unchanged, for either score.
+        every: Update on one step in this many. By default that follows from the work of an update
+            and of a training step, so that ``"eval"`` adds about a tenth.
+        lr: How fast the rates move.
 
     Example:
         >>> import lbd
         >>> import torch.nn.functional as F
         >>> model = nn.Sequential(nn.Linear(4, 8), lbd.LearnableDropout(0.1), nn.Linear(8, 3))
         >>> optimizer = torch.optim.Adam(model.parameters())
-        >>> *train, held_out = [(torch.randn(32, 4), torch.randint(3, (32,))) for _ in range(9)]
+        >>> *train, held_out = [(torch.randn(32, 4), torch.randint(3, (32,))) for _ in range(21)]
         >>> nll = lambda batch: F.cross_entropy(model(batch[0]), batch[1], reduction="none")
-        >>> tuner = RateTuner(model, nll, [held_out], total_steps=len(train))
+        >>> tuner = RateTuner(model, nll, [held_out], score="eval")
         >>> for batch in train:
         ...     optimizer.zero_grad()
-        ...     nll(batch).mean().backward()
+        ...     loss = nll(batch).mean()
+        ...     loss.backward()
         ...     optimizer.step()
-        ...     tuner.step()
+        ...     tuner.step(loss)
+        >>> [row.kind for row in tuner.report().rows]
+        ['hidden']
     """
 
     def __init__(
@@ -103,161 +93,264 @@ class RateTuner:
         nll: Callable[[Any], Tensor],
         held_out: Iterable[Any],
         *,
-        total_steps: int,
+        total_steps: int | None = None,
+        score: str | None = None,
         per_layer: bool = False,
         masks: int = MASKS,
-        examples: int | None = 24,
+        examples: int | None = EXAMPLES,
         every: int | None = None,
-        lr: float = 0.17,
+        lr: float = LR,
     ) -> None:
         if not isinstance(model, nn.Module) or not callable(nll):
             raise TypeError(
                 f"RateTuner needs a module and a function, but got {type(model).__name__} and "
-                f"{type(nll).__name__}. Call it as RateTuner(model, nll, held_out, total_steps=n)."
+                f"{type(nll).__name__}. Call it as RateTuner(model, nll, held_out)."
             )
-        self._total = _check_count("total_steps", total_steps, 1, "Count the optimiser's steps.")
-        self._masks = _check_count(
+        if total_steps is not None:
+            total_steps = check_count("total_steps", total_steps, 1, "Count the optimiser's steps.")
+        self._masks = check_count(
             "masks", masks, 2, "A single mask's likelihood drives the rates to 0. Leave it out."
         )
-        self._examples = None if examples is None else _check_count("examples", examples)
-        usual = max(self._total // _UPDATES, _LEAST_EVERY)
-        self._every = usual if every is None else _check_count("every", every)
+        self._examples = None if examples is None else check_count("examples", examples)
+        self._every = None if every is None else check_count("every", every)
         self._lr = check_number("lr", lr)
         if not 0 < self._lr < math.inf:
             raise ValueError(f"lr must be positive, but got {lr}. Leave it out.")
-        self._model, self._nll, self._per_layer = model, nll, per_layer
-        self._layers = _tunable(model)
-        self._cycle = Cycle(held_out, torch.initial_seed(), whole=examples is None)
+        score = _choose_score(score, total_steps, self._masks, self._examples)
+        self._total, self._per_layer = total_steps, per_layer
+        rates = self._rates = TunedRates(model)
+        whole = examples is None or score == "eval"
+        self._passes = Passes(rates, nll, Cycle(held_out, torch.initial_seed(), whole=whole))
+        self._weights = Weights(rates)
+        rates.take_over()
 
-        self._logits = list(dict.fromkeys(m.get_parameter("keep_logit") for m in self._layers))
-        self._block = GradientBlock(self._logits)  # Only now, so that a refusal changes nothing.
-        for layer in self._layers:
-            layer._hand_to_tuner()
-        self._spells = [layer._times_trained for layer in self._layers]
-        self._rule, self._steps, self._warned = Rule.fresh(len(self._logits)), 0, False
+        rule = Balance() if score == "eval" else Rule.fresh(len(rates.logits))
+        self._progress = Progress(score, rule, [kind_of(owners[0]) for owners in rates.owners])
+        self._spells = [layer._times_trained for layer in rates.layers]
+        self._losses: list[Tensor] = []  # Those still on a GPU.
+        self._meter: Meter | None = None
+        self._warned = False
 
-    def step(self) -> None:
-        """Count an optimiser step, and on some update the rates. Every rank must call it."""
-        self._block.undo()
-        due = self._steps < self._total and self._steps % self._every == 0
-        if due and self._is_training():
-            self._update()
-        self._steps += 1
+    @property
+    def score(self) -> str:
+        """What the rates are tuned for: "eval" or "average"."""
+        return self._progress.score
+
+    def step(self, loss: Tensor | float | None = None) -> None:
+        """Count an optimiser step, and on some update the rates. Every rank must call it.
+
+        Args:
+            loss: The step's training loss, which ``"eval"`` compares with the held-out one. It must
+                be the mean of what ``nll`` returns, without penalties or label smoothing.
+        """
+        own = self._progress
+        if own.score == "eval":
+            self._check_loss(loss)
+        self._rates.block.undo()
+        if self._total is None or own.steps < self._total:
+            if own.score == "eval":
+                self._keep_loss(loss)
+            if self._meter is not None:
+                self._set_pace(self._meter)
+            if self._is_due():
+                self._update()
+            self._measure_next_step()
+        own.steps += 1
+
+    def _is_due(self) -> bool:
+        own = self._progress
+        return not own.steps % (self._every or own.every or self._usual_every())
+
+    def _check_loss(self, loss: object) -> None:
+        if not (loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, numbers.Real)):
+            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+            raise TypeError(
+                f'With score="eval", step needs the mean training loss, but got {found:.80}. Call '
+                "tuner.step(loss)."
+            )
+
+    def _keep_loss(self, loss: Any) -> None:
+        if isinstance(loss, Tensor) and not loss.is_cpu:  # Reading it now would wait for the GPU.
+            self._losses.append(loss.detach().reshape(()).to(torch.float32, copy=True))
+        elif math.isfinite(value := loss.item() if isinstance(loss, Tensor) else float(loss)):
+            self._progress.losses.append(value)
+
+    def _fetch_losses(self) -> list[float]:
+        if self._losses:
+            self._progress.losses += filter(math.isfinite, torch.stack(self._losses).tolist())
+            self._losses.clear()
+        return self._progress.losses
+
+    def _usual_every(self) -> int:
+        return pace.every(self.score, 0, 1, self._total)
+
+    def _over_ranks(self, values: list[float]) -> list[float]:
+        return ranks.means(values, self._rates.logits[0].device)
+
+    def _measure_next_step(self) -> None:
+        own = self._progress
+        if own.first_pass and not own.every and own.steps + 1 != self._total:
+            self._meter = Meter(self._rates.layers)
+            weakref.finalize(self, self._meter.close)
+
+    def _set_pace(self, training: Meter) -> None:
+        training.close()
+        own, self._meter = self._progress, None
+        elements, examples = own.first_pass
+        work = pace.step_work(training, self._weights.trained_share())
+        ratio, work, whole = self._over_ranks(
+            [pace.size_ratio(elements, training), work, not examples]
+        )
+        if ratio > 1.5 and not whole:  # Cut the held-out batches down to a training step's size.
+            own.examples = max(round(examples / ratio), 1)
+            (ratio,) = self._over_ranks([ratio * own.examples / examples])
+        own.every = pace.every(own.score, ratio or own.score == "eval", work, self._total)
 
     def _is_training(self) -> bool:
         """Whether any layer has been in training mode since the last update. If not, warn."""
-        before, self._spells = self._spells, [layer._times_trained for layer in self._layers]
-        if before != self._spells or any(layer.training for layer in self._layers):
+        layers = self._rates.layers
+        before, self._spells = self._spells, [layer._times_trained for layer in layers]
+        if before != self._spells or any(layer.training for layer in layers):
             return True
         warnings.warn(
             "RateTuner leaves the rates alone, because the model is being trained in eval(), where "
             "dropout does nothing. from_pretrained leaves a model so: call model.train().",
-            stacklevel=3,
+            stacklevel=4,
         )
         return False
 
     def _update(self) -> None:
-        means = torch.stack([logit.detach().mean() for logit in self._logits])
-        rows = [means, ranks.mean_over_ranks(self._gradients())]
-        logits, gradients = torch.stack(rows).tolist()  # One wait for a GPU.
-        if not all(map(math.isfinite, gradients)):
-            if not self._warned:
-                warnings.warn(
-                    f"RateTuner skipped its update at step {self._steps}, and will skip any other "
-                    "whose gradient is not finite. Check that nll is finite on held-out data.",
-                    stacklevel=3,
-                )
+        own, outcome = self._progress, "in eval"
+        if self._is_training():
+            self._rates.reshard()
+            before = self._rates.read()
+            outcome, after = (self._balance if own.score == "eval" else self._descend)(before)
+            if not own.history:
+                own.record(own.steps, before)
+            if outcome == "used":
+                self._rates.move(before, after)
+                own.record(own.steps + 1, after)
+        if outcome == "not finite" and not self._warned:
             self._warned = True
-            return
-        progress = self._steps / self._total
-        values = self._rule.update(logits, gradients, self._lr, progress, self._per_layer)
-        for logit, mean, value in zip(self._logits, logits, values, strict=True):
-            if logit.numel() == 1:
-                logit.detach().fill_(value)
-            else:  # Rates for each feature keep their differences.
-                logit.detach().add_(value - mean)
-
-    def _losses(self, batch: Any, rows: int | None = None) -> Tensor:
-        losses = check_type("RateTuner", self._nll(batch))
-        if not losses.dim() or rows not in (None, len(losses)):
-            raise ValueError(
-                f"nll must return a loss for each example, shape ({rows or 'batch'},), but gave "
-                f'{tuple(losses.shape)}. Pass reduction="none" to the loss function, and compute '
-                "it from the batch that nll is given."
+            warnings.warn(
+                f"RateTuner skipped its update at step {own.steps}, and will skip any other whose "
+                "numbers are not finite. Check that nll and the training loss are.",
+                stacklevel=3,
             )
-        return losses.float()
+        own.outcomes[outcome] += 1
+        self._fetch_losses().clear()
 
-    def _parts(self) -> Iterator[Tensor]:
-        """Yield an update's losses, shaped (masks, examples, ...)."""
-        if self._examples is None:
-            batch = self._cycle.whole()
-            yield torch.stack([self._losses(batch) for _ in range(self._masks)])
-        else:
-            for batch, count in self._cycle.take(self._examples, self._masks):
-                yield self._losses(batch, count * self._masks).unflatten(0, (self._masks, count))
+    def _survey(self) -> Any:
+        own = self._progress
+        return nullcontext() if own.first_pass else self._passes.surveyed(own.kinds)
 
-    def _gradient(self, losses: Tensor) -> Tensor:
-        # A sum, since the rule is blind to scale, and a mean's gradient could underflow float16.
-        objective = -(-losses).logsumexp(0).sum()
-        found: Any = [None]
-        if objective.requires_grad:
-            found = torch.autograd.grad(objective, self._logits, allow_unused=True)
-        if all(g is None for g in found):
-            raise RuntimeError(
-                "nll's result does not depend on the model's drop rates. It must run the model "
-                "that RateTuner was given, without eval(), no_grad() or detach(). "
-                + ONLY_IN_TRAINING
-            )
-        pairs = zip(found, self._logits, strict=True)
-        return torch.stack([x.new_zeros(()) if g is None else g.sum() for g, x in pairs])
+    def _labels(self) -> list[str]:
+        return self._rates.names if self._per_layer else self._progress.kinds
+
+    def _balance(self, logits: list[float]) -> tuple[str, list[float]]:
+        own, rule, members = self._progress, self._progress.rule, members_of(self._labels())
+        assert isinstance(rule, Balance)
+        group = rule.next_group(len(members))
+        noisy = range(len(logits)) if group is None else members[group]
+        only = None if group is None else [m for i in noisy for m in self._rates.owners[i]]
+        with self._survey() as meter:
+            sums, examples = self._passes.compare(own.examples or None, only)
+        if meter is not None:
+            cut = self._examples is not None and self._passes.cycle.can_cut(examples)
+            own.first_pass, members = [meter.elements, examples * cut], members_of(self._labels())
+        losses = self._fetch_losses()
+        local = [self._weights.changed(), statistics.fmean(losses or [math.nan]), *sums.tolist()]
+        changed, trained, count, *totals = values = self._over_ranks(local)
+        if not all(map(math.isfinite, values)):
+            return "not finite", logits
+        clean, square, with_noise, felt = (total / max(count, 1e-9) for total in totals)
+        evidence = Evidence(
+            count * ranks.count(), clean, max(square - clean**2, 0), with_noise, felt
+        )
+        if not own.steps:
+            _warn_if_unlike(trained, evidence)
+        if not changed:
+            return "weights still", logits
+        odds = statistics.fmean(math.exp(-max(logits[i], -30)) for i in noisy)
+        if group is None and felt <= _UNFELT * math.sqrt(odds):
+            return "noise unfelt", logits
+        steps = min(self._every or own.every or 1, own.steps + 1), own.steps + 1
+        return "used", rule.update(logits, members, evidence, trained, steps, self._lr)
 
     def _gradients(self) -> Tensor:
-        modules = all_modules(self._model)
-        with ExitStack() as stack:
-            for context in (
-                torch.enable_grad(),
-                self._block.lifted(),
-                modes(eval_flags(modules) | {m: True for m in modules if is_noisy(m)}),
-                no_fast_path(modules),
-                eagerly(),  # A compiled model would otherwise compile again, for these modes.
-                ranks.unsynchronised(modules, self._layers),
-            ):
-                stack.enter_context(context)
-            if any(isinstance(module, nn.RNNBase) for module in modules):
-                stack.enter_context(no_cudnn)  # Its recurrent layers have no backward in eval().
-            # In an open autocast, casts from before the optimiser's step would be reused.
-            torch.clear_autocast_cache()
-            return torch.stack([self._gradient(losses) for losses in self._parts()]).sum(0)
+        return self._passes.gradients(self._masks, self._examples)
+
+    def _descend(self, logits: list[float]) -> tuple[str, list[float]]:
+        own, rule = self._progress, self._progress.rule
+        assert isinstance(rule, Rule)
+        with self._survey() as meter:
+            local = self._gradients().tolist()
+        if meter is not None:
+            own.first_pass = [meter.elements, 0]
+        changed, *gradients = self._over_ranks([self._weights.changed(), *local])
+        if not all(map(math.isfinite, gradients)):
+            return "not finite", logits
+        if not any(gradients):
+            return "noise unfelt" if changed else "weights still", logits
+        done = own.steps / (self._total or own.steps + _HALFWAY)
+        return "used", rule.update(logits, gradients, self._lr, done, self._per_layer, changed > 0)
+
+    def report(self) -> TuningReport:
+        """Return a report to print: where the rates went, and whether the data moved them.
+
+        It has the ``verdict`` in words, ``learned`` as a flag, and ``rows`` with each ``kind``'s
+        ``first``, ``lowest``, ``highest`` and ``last`` rate. It needs no other rank.
+        """
+        history = self._progress.history
+        now = history[-1][1:] if history and self._rates.sharded else self._rates.read()
+        return report(self._progress, self._labels(), now)
+
+    def save_schedule(self, path: str | os.PathLike[str]) -> None:
+        """Write the rates of every step so far as JSON, for :class:`RateSchedule` to replay."""
+        history = self._progress.history
+        if not history or history[0][0]:
+            raise RuntimeError(
+                "This tuner has no record of the rates from the first step on. Train with it from "
+                "the start, and then save the schedule."
+            )
+        schedule.write(path, self._rates.names, history, self._progress.steps)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the tuner's progress, in plain numbers. The rates are in the model's own state."""
-        state = {"steps": self._steps, "rule": asdict(self._rule), "place": self._cycle.place}
-        return {"format": _FORMAT, **state}
+        self._fetch_losses()
+        return self._progress.stored(self._passes.cycle.place)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a :meth:`state_dict`, in a tuner that was built as that one was."""
-        if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
+        found, place = progress.read(state, self._usual_every(), self._examples or 1)
+        if found.score != self.score:
             raise ValueError(
-                f"This is not a RateTuner's state of format {_FORMAT}. Pass what its state_dict() "
-                "returned, and upgrade lbd-kernels if a later version wrote it."
+                f'The state is of a tuner for "{found.score}", but this one is for "{self.score}". '
+                f'Build it with score="{found.score}".'
             )
-        try:
-            steps, saved, place = int(state["steps"]), state["rule"], [*map(int, state["place"])]
-            rule = Rule([*saved["means"]], [*saved["squares"]], int(saved["updates"]))
-            seed, lap, index, offset = place
-            counts, values = [steps, rule.updates, lap, index, offset], rule.means + rule.squares
-            if min(counts + rule.squares) < 0 or not all(map(math.isfinite, values)):
-                raise ValueError("a number is negative or not finite")
-            if max(rule.updates, index / (self._examples or 1)) > steps:
-                raise ValueError("it has gone further than its steps allow")
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
+        if len(found.kinds) != len(self._rates.logits):
             raise ValueError(
-                f"The RateTuner's state is damaged ({error!r}). Pass all of its state_dict()."
-            ) from error
-        if not len(rule.means) == len(rule.squares) == len(self._rule.means):
-            raise ValueError(
-                f"The state is for {len(rule.means) - 1} rates, but this tuner has "
-                f"{len(self._logits)}. Build it on the same model as the saved one."
+                f"The state is for {len(found.kinds)} rates, but this tuner has "
+                f"{len(self._rates.logits)}. Build it on the same model as the saved one."
             )
-        self._cycle.seek(seed, lap, index, offset)
-        self._steps, self._rule = steps, rule
+        if not found.first_pass:
+            found.kinds = [kind_of(owners[0]) for owners in self._rates.owners]
+        self._passes.cycle.seek(*place)
+        if self._meter is not None:
+            self._meter.close()
+        self._progress, self._losses, self._meter = found, [], None
+        self._measure_next_step()
+
+
+def _warn_if_unlike(trained: float, evidence: Evidence) -> None:
+    """After one step, the training loss should be much as the held-out loss is under noise."""
+    low, high = sorted([trained, evidence.noisy])
+    doubt = 6 * math.sqrt(2 * evidence.variance / max(evidence.predictions, 1))
+    if evidence.predictions >= 8 and low > 0 and high > 1.8 * low and high - low > max(doubt, 0.2):
+        warnings.warn(
+            f"The first training loss was {trained:.3g}, but nll's mean on held-out data is "
+            f"{evidence.noisy:.3g}. RateTuner takes any gap between them for overfitting. Unless "
+            "the model has trained on this data before, give step() the mean of nll over the "
+            "step's examples: not a sum, a scaled loss or one with penalties.",
+            stacklevel=5,
+        )

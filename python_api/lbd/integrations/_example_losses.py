@@ -87,11 +87,16 @@ class GaussianNoise:
         self.seen += len(errors)
         mixed = known.lerp(latest, min(len(errors) / min(self.seen, 1000), 1))
         self.variance = mixed.where(mixed.isfinite(), known.nan_to_num(1, 1))
-        return (squares / self.variance + (2 * math.pi * self.variance).log()) / 2
+        return self.without_learning(errors)
+
+    def without_learning(self, errors: Tensor) -> Tensor:
+        squares = errors.square()
+        variance = squares.mean(0) if self.variance is None else self.variance.to(errors.device)
+        return (squares / variance + (2 * math.pi * variance).log()) / 2
 
 
 def prediction_nlls(
-    model: nn.Module, outputs: Any, inputs: Mapping[str, Any], noise: GaussianNoise
+    model: nn.Module, outputs: Any, inputs: Mapping[str, Any], noise: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Return the negative log-likelihood of each label, shaped (batch, labels)."""
     if not (parts := _head_losses(model, outputs, inputs, token_losses, noise)):
@@ -100,3 +105,12 @@ def prediction_nlls(
             "Override held_out_nll."
         )
     return torch.column_stack(parts)
+
+
+def training_nlls(
+    model: nn.Module, outputs: Any, inputs: Mapping[str, Any], noise: GaussianNoise
+) -> Tensor:
+    """Return the sum and the number of a training batch's negative log-likelihoods."""
+    losses = prediction_nlls(model, outputs, inputs, noise.without_learning)
+    counted = losses != 0 if losses.shape[1] > 1 else torch.ones_like(losses)
+    return torch.stack([losses.sum(), counted.sum()])

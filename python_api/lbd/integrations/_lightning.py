@@ -1,12 +1,14 @@
 """Lightning's hooks. They import nothing, so they serve lightning and pytorch_lightning alike."""
 
+import math
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lbd._common.sharding import is_fsdp
 from lbd._common.stalls import warn_if_frozen
 from lbd._objective.optim import param_groups
+from lbd._tuning.schedule import RateSchedule
 from lbd._tuning.tuner import RateTuner
 from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import rate_logs
@@ -19,23 +21,26 @@ class LightningMixin:
 
     Put it before ``LightningModule`` among the bases. Call :func:`lbd.arm_loss` in
     ``training_step``, and :func:`lbd.param_groups` in ``configure_optimizers``. To fit the rates on
-    held-out data instead, override :meth:`configure_rate_tuner`, and train on an ordinary loss.
+    held-out data instead, override :meth:`configure_rate_tuner`, and train on the mean NLL.
     """
 
-    _rate_tuner: RateTuner | None = None
+    _rate_tuner: RateTuner | RateSchedule | None = None
+    _rate_tuner_loss: Tensor | None = None  # What has gone into backward since the last step.
     _rate_tuner_state: dict[str, Any] | None = None  # From a checkpoint.
     _rate_tuner_hook: Any = None
     _rate_tuner_is_due = False
 
-    def configure_rate_tuner(self) -> RateTuner | None:
-        """Return a :class:`lbd.RateTuner`, to be stepped with the first optimiser, in the trainer's
-        precision, and kept in checkpoints. It is called as training starts.
+    def configure_rate_tuner(self) -> RateTuner | RateSchedule | None:
+        """Return a :class:`lbd.RateTuner` or :class:`lbd.RateSchedule`, as training starts.
+
+        It is stepped with the first optimiser, in the trainer's precision, and kept in checkpoints.
+        Its training loss is the sum of those that went into that step's backward passes.
         """
         return None
 
     def on_train_start(self: Any) -> None:
         self._end_tuning()
-        self._rate_tuner_is_due = False
+        self._rate_tuner_is_due, self._rate_tuner_loss = False, None
         tuner = self._rate_tuner = self.configure_rate_tuner()
         if tuner is not None:
             if self._rate_tuner_state is not None and self.trainer.ckpt_path is not None:
@@ -47,10 +52,22 @@ class LightningMixin:
         warn_if_frozen(self)
         super().on_train_start()  # type: ignore[misc]
 
+    def on_before_backward(self: Any, loss: Tensor) -> None:
+        if getattr(self._rate_tuner, "score", None) == "eval":
+            own, scaler = (
+                loss.detach().float(),
+                getattr(self.trainer.precision_plugin, "scaler", None),
+            )
+            if scaler is not None:  # In float16 the hook gets the scaled loss.
+                own = own / scaler.scale(own.new_ones(()))
+            before = self._rate_tuner_loss
+            self._rate_tuner_loss = own if before is None else before + own
+        super().on_before_backward(loss)  # type: ignore[misc]
+
     def _step_tuner(self: Any, *_: Any) -> None:
-        self._rate_tuner_is_due = False
+        loss, self._rate_tuner_loss, self._rate_tuner_is_due = self._rate_tuner_loss, None, False
         with self.trainer.precision_plugin.forward_context():
-            self._rate_tuner.step()
+            self._rate_tuner.step(math.nan if loss is None else loss)  # A step may skip its batch.
 
     def _catch_up(self) -> None:
         """After a float16 overflow, Lightning counts a step that the optimiser did not take."""

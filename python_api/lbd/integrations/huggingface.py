@@ -20,7 +20,7 @@ from lbd.integrations import _example_losses
 from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import learnable_layers, rate_logs
 from lbd.integrations._trainer_private import HookedTrainer, transformers
-from lbd.integrations._trainer_tuning import Tuning
+from lbd.integrations._trainer_tuning import Replay, Tuning
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
@@ -51,7 +51,10 @@ class Trainer(HookedTrainer):
             examples; for a mean over tokens, one over their number is the variational objective.
         held_out: A dataset that is not trained on. A :class:`lbd.RateTuner` then fits the drop
             rates on it, in place of the training loss, and is kept in checkpoints.
-        tuner_options: Keywords for that tuner.
+        tuner_options: Keywords for that tuner. It tunes for ``eval()``, unless these have
+            ``score="average"`` or an option that only that has.
+        rate_schedule: A file from a tuner's ``save_schedule``, to replay over this run's steps in
+            place of ``held_out``.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class Trainer(HookedTrainer):
         kl_weight: float | None = None,
         held_out: Any = None,
         tuner_options: Mapping[str, Any] | None = None,
+        rate_schedule: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
         if estimator not in (*UNBIASED, "one-pass"):
@@ -78,10 +82,12 @@ class Trainer(HookedTrainer):
                 raise ValueError(f"{name} must not be negative, but got {value}. Leave it out.")
         if held_out is None and tuner_options:
             raise ValueError("tuner_options has no tuner to go to. Pass held_out too.")
-        if held_out is not None and (estimator, every) != ("arm", 1):
+        if held_out is not None and rate_schedule is not None:
+            raise ValueError("held_out and rate_schedule would both set the rates. Pass only one.")
+        if (held_out is not None or rate_schedule is not None) and (estimator, every) != ("arm", 1):
             raise ValueError(
-                "With held_out, the training loss does not move the drop rates. Leave out "
-                "estimator and every; the tuner's own every goes in tuner_options."
+                "With held_out or rate_schedule, the training loss does not move the drop rates. "
+                "Leave out estimator and every; the tuner's own every goes in tuner_options."
             )
         super().__init__(*args, **kwargs)
         self.rate_lr, self.estimator, self.every = rate_lr, estimator, every
@@ -102,9 +108,18 @@ class Trainer(HookedTrainer):
                 "lbd does not train under DeepSpeed or FSDP1, nor on several GPUs in one process. "
                 "Start one process for each GPU with torchrun, or show this one a single GPU."
             )
-        self._tuning = None if held_out is None else Tuning(self, held_out, tuner_options or {})
+        self._tuning: Tuning | Replay | None = None
+        if held_out is not None:
+            self._tuning = Tuning(self, held_out, tuner_options or {})
+        elif rate_schedule is not None:
+            self._tuning = Replay(self, rate_schedule)
         if self._tuning is not None:
             self.callback_handler.callbacks.insert(0, self._tuning)  # Others then see its step.
+
+    @property
+    def tuner(self) -> lbd.RateTuner | None:
+        """The tuner of the latest run with ``held_out``, for its report and its schedule."""
+        return None if self._tuning is None else self._tuning.tuner
 
     def _rates(self) -> list[nn.Parameter]:
         return [p for p in lbd.param_groups(self.model)[1]["params"] if p.requires_grad]
@@ -180,7 +195,12 @@ class Trainer(HookedTrainer):
         ):
             loss, outputs = self._arm_loss(model, inputs, **kwargs)
         else:
-            loss, outputs = super().compute_loss(model, inputs, True, **kwargs)
+            tuning = self._tuning if isinstance(self._tuning, Tuning) else None
+            if tuning is not None:
+                tuning.before_forward(inputs, type(self).held_out_nll is Trainer.held_out_nll)
+            loss, outputs = super().compute_loss(model, dict(inputs), True, **kwargs)
+            if tuning is not None:
+                tuning.after_forward(inputs, outputs)
         if self._kl_share:
             loss = loss + self._kl_share * lbd.kl_divergence(self.model)
         return (loss, outputs) if return_outputs else loss

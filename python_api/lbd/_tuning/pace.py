@@ -1,0 +1,27 @@
+"""How often the tuner updates, so that its work is a small share of training's."""
+
+import math
+
+from lbd._tuning.survey import Meter
+
+# The share, and the fewest steps between updates: a tiny net's time goes on Python, not on work.
+_SHARES = {"eval": (0.1, 8), "average": (0.5, 4)}
+_UPDATES = 300  # "average" needs no more in a long run.
+
+
+def size_ratio(held_out: int, training: Meter) -> float:
+    """Return an update's elements over a training step's, or 0 if a compiled graph hid those."""
+    return held_out / training.elements if training.elements else 0.0
+
+
+def step_work(training: Meter, trained_share: float) -> float:
+    """In forward passes. Backward is one more, and another for the weights that train."""
+    return 1 + (1 + trained_share) * (training.with_gradient > 0 or not training.elements)
+
+
+def every(score: str, ratio: float, work: float, total_steps: int | None) -> int:
+    """An update is two passes: without noise and with it, or forward and back to the rates."""
+    share, least = _SHARES[score]
+    if score == "average":
+        least = max(least, (total_steps or 0) // _UPDATES)
+    return max(least, math.ceil(2 * ratio / work / share - 1e-6))

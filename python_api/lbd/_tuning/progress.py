@@ -1,0 +1,130 @@
+"""All that a tuner has found out, in plain numbers, and its stored forms."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from lbd._tuning.balance import Average, Balance
+from lbd._tuning.rule import Rule
+from lbd._tuning.survey import KINDS
+
+FORMAT = 2
+# What can come of an update. The report reads their counts.
+OUTCOMES = ("used", "in eval", "not finite", "weights still", "noise unfelt")
+
+
+@dataclass
+class Progress:
+    score: str
+    rule: Rule | Balance
+    kinds: list[str]  # Of each logit.
+    steps: int = 0
+    every: int = 0  # 0 until the work has been measured.
+    examples: int = 0  # What a held-out batch is cut down to, or 0.
+    first_pass: list[int] = field(
+        default_factory=list
+    )  # Its elements, and examples if it can be cut.
+    losses: list[float] = field(default_factory=list)  # Training's, since the last update.
+    outcomes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
+    history: list[list[float]] = field(default_factory=list)  # A step, and the logits after it.
+
+    def record(self, step: int, logits: list[float]) -> None:
+        """Points are kept 2% apart, so a million steps need about 500."""
+        if len(self.history) > 2 and step < self.history[-2][0] * 1.02:
+            self.history.pop()
+        self.history.append([step, *logits])
+
+    def stored(self, place: list[int]) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self), "place": place}
+
+
+def _count(value: Any) -> int:
+    if not 0 <= int(value) == value:
+        raise ValueError(f"{value!r} is not a count")
+    return int(value)
+
+
+def _finite(values: Any, least: float = -math.inf) -> list[float]:
+    found = [*map(float, values)]
+    if not all(math.isfinite(value) and value >= least for value in found):
+        raise ValueError("a number is negative or not finite")
+    return found
+
+
+def _average(saved: Mapping[str, Any]) -> Average:
+    return Average(*_finite([saved["total"]]), *_finite([saved["weight"], saved["spread"]], 0))
+
+
+def _rule(score: str, saved: Mapping[str, Any]) -> Rule | Balance:
+    updates = _count(saved["updates"])
+    if score == "average":
+        means, squares = _finite(saved["means"]), _finite(saved["squares"], 0)
+        if len(means) != len(squares):
+            raise ValueError("its moments differ in number")
+        return Rule(means, squares, updates)
+    felt, offsets = [*map(_average, saved["felt"])], _finite(saved["offsets"])
+    if len(felt) != len(offsets):
+        raise ValueError("its groups differ in number")
+    return Balance(_average(saved["gap"]), _average(saved["price"]), felt, offsets, updates)
+
+
+def _from_format_1(state: Mapping[str, Any], every: int) -> Progress:
+    """It knew only "average", and had no record of the past. It goes on at the pace that it had."""
+    rule = _rule("average", state["rule"])
+    assert isinstance(rule, Rule)
+    kinds = ["hidden"] * (len(rule.means) - 1)
+    progress = Progress("average", rule, kinds, _count(state["steps"]), every)
+    progress.outcomes["used"] = rule.updates
+    return progress
+
+
+def _from_format_2(state: Mapping[str, Any]) -> Progress:
+    kinds, score = list(state["kinds"]), state["score"]
+    history = [_finite(point) for point in state["history"]]
+    if {*kinds} - {*KINDS} or score not in ("eval", "average"):
+        raise ValueError("it has an unknown score or kind of site")
+    if any(len(point) != len(kinds) + 1 for point in history):
+        raise ValueError("its history is for other rates")
+    rule = _rule(score, state["rule"])
+    if len(state["first_pass"]) not in (0, 2) or (
+        isinstance(rule, Rule) and len(rule.means) != len(kinds) + 1
+    ):
+        raise ValueError("a list has the wrong length")
+    return Progress(
+        score,
+        rule,
+        kinds,
+        _count(state["steps"]),
+        _count(state["every"]),
+        _count(state["examples"]),
+        [*map(_count, state["first_pass"])],
+        _finite(state["losses"]),
+        {name: _count(state["outcomes"][name]) for name in OUTCOMES},
+        history,
+    )
+
+
+def score_of(state: Mapping[str, Any]) -> Any:
+    return state.get("score", "average")
+
+
+def read(state: object, old_every: int, examples: int) -> tuple[Progress, list[int]]:
+    """Return a stored state's progress, and its place in the held-out data."""
+    if not isinstance(state, Mapping) or state.get("format") not in (1, FORMAT):
+        raise ValueError(
+            f"This is not a RateTuner's state of format 1 or {FORMAT}. Pass what its state_dict() "
+            "returned, and upgrade lbd-kernels if a later version wrote it."
+        )
+    try:
+        old = state["format"] == 1
+        progress = _from_format_1(state, old_every) if old else _from_format_2(state)
+        seed, lap, index, offset = state["place"]
+        place = [int(seed), *map(_count, (lap, index, offset))]
+        if max(progress.rule.updates, index / examples) > progress.steps:
+            raise ValueError("it has gone further than its steps allow")
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise ValueError(
+            f"The RateTuner's state is damaged ({error!r}). Pass all of its state_dict()."
+        ) from error
+    return progress, place

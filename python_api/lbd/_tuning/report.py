@@ -1,0 +1,97 @@
+"""What a tuner found, in words."""
+
+import statistics
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lbd._tuning.balance import Balance, members_of
+from lbd._tuning.progress import Progress
+from lbd._tuning.rule import rate_of
+
+_NOTHING = "Nothing was learned"
+_REASONS = {
+    "in eval": "the model trained in eval(), where dropout does nothing. Call model.train().",
+    "not finite": "the losses were not finite.",
+    "weights still": "the weights did not change. Check the optimiser and its learning rate.",
+    "noise unfelt": "dropout makes no difference to this model's held-out loss.",
+}
+_MOVED, _NONE = 0.02, 0.03  # A change of rate that is worth a word, and a rate that is not.
+
+
+@dataclass(frozen=True)
+class Row:
+    kind: str  # With per_layer, the layer's name.
+    layers: int
+    first: float
+    lowest: float
+    highest: float
+    last: float
+
+
+@dataclass(frozen=True, repr=False)
+class TuningReport:
+    rows: tuple[Row, ...]
+    verdict: str
+    learned: bool  # Whether the data moved the rates.
+    heading: str
+
+    def __repr__(self) -> str:
+        width = max(len(row.kind) for row in self.rows) + 2
+        lines = [self.heading, f"{'':{width}}Layers   First  Lowest Highest    Last"]
+        for row in self.rows:
+            rates = "".join(f"{p:8.3f}" for p in (row.first, row.lowest, row.highest, row.last))
+            lines.append(f"{row.kind:{width}}{row.layers:6}{rates}")
+        return "\n".join([*lines, *textwrap.wrap(self.verdict, 100)])
+
+
+def _row(label: str, own: Sequence[int], points: Sequence[Sequence[float]]) -> Row:
+    rates = [statistics.fmean(rate_of(point[1 + i]) for i in own) for point in points]
+    return Row(label, len(own), rates[0], min(rates), max(rates), rates[-1])
+
+
+def _verdict(progress: Progress, mean: Row) -> tuple[bool, str]:
+    outcomes, change = progress.outcomes, f"from {mean.first:.2f} to {mean.last:.2f}"
+    if not outcomes["used"]:
+        reason = max(_REASONS, key=outcomes.__getitem__)
+        if not outcomes[reason]:
+            return False, f"{_NOTHING} yet: it takes more steps."
+        return False, f"{_NOTHING}, and the rates stayed put: {_REASONS[reason]}"
+    if mean.highest - mean.lowest < _MOVED:
+        return False, (
+            f"{_NOTHING} that would change the mean rate of {mean.last:.2f}: either it suits this "
+            "model, or the run is too short or the held-out set too small to tell."
+        )
+    if not isinstance(progress.rule, Balance):
+        return True, f"The held-out data, and an early pull to 0.5, took the mean rate {change}."
+    if mean.last < _NONE:
+        return True, (
+            f"The data lowered the mean rate {change}. The model does not overfit, so dropout has "
+            "little or nothing to give here."
+        )
+    if mean.last > mean.first + _MOVED:
+        return True, f"The data raised the mean rate {change}, since the model overfits with less."
+    if mean.last < mean.first - _MOVED:
+        return (
+            True,
+            f"The data lowered the mean rate {change}, since the model underfits with more.",
+        )
+    return True, f"The data moved the mean rate, and brought it back to {mean.last:.2f}."
+
+
+def report(progress: Progress, labels: Sequence[str], now: list[float]) -> TuningReport:
+    points = [*progress.history, [progress.steps, *now]]
+    rows = tuple(_row(labels[own[0]], own, points) for own in members_of(labels))
+    learned, verdict = _verdict(progress, _row("", range(len(labels)), points))
+    rule, used = progress.rule, progress.outcomes["used"]
+    if isinstance(rule, Balance) and used:
+        verdict += (
+            f" Lately the held-out loss in eval() has been {abs(rule.gap.mean):.2f} ± "
+            f"{rule.gap.error:.2f} {'above' if rule.gap.mean > 0 else 'below'} the training loss, "
+            f"and dropout's noise adds {rule.price.mean:.2f} to it."
+        )
+    heading = (
+        f'Drop rates tuned for "{progress.score}" over {progress.steps:,} steps. Of '
+        f"{sum(progress.outcomes.values()):,} updates, {used:,} had something to go on."
+    )
+    return TuningReport(rows, verdict, learned, heading)
