@@ -1,74 +1,99 @@
 """The grid benchmark's tables."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bench import report
+from bench.grid.searches import AVERAGED, DEFAULT, FIXED, GRID, OPTUNA, PER_LAYER, RIVALS, TUNED
 from bench.grid.tasks import TASKS
-from bench.grid.trials import FIXED, GRID, RIVALS, TUNED
 
 Runs = dict[str, list[dict[str, Any]]]  # For each way, each seed's run.
 Results = dict[str, Runs]
-_SHOWN = (GRID, *TUNED, *RIVALS)
+_SERVED = (TUNED, PER_LAYER, OPTUNA, DEFAULT)
 
 
-def gaps(runs: Runs, label: str) -> list[float]:
-    """Return test NLL over the grid's, seed by seed."""
-    return [a["nll"] - b["nll"] for a, b in zip(runs[label], runs[GRID], strict=True)]
+def gaps(runs: Runs, label: str, score: str = "nll") -> list[float]:
+    """Return a score minus the grid's, seed by seed."""
+    return [a[score] - b[score] for a, b in zip(runs[label], runs[GRID], strict=True)]
 
 
 def title(name: str) -> str:
-    return name + " (development)" * TASKS[name].development
+    return name + " (held back)" * (not TASKS[name].development)
 
 
-def _scores(runs: Runs, label: str, forms: dict[str, str]) -> str:
-    key = next((key for key in forms if key in runs[label][0]), None)
-    return "" if key is None else report.cell([run[key] for run in runs[label]], forms[key])
+def _mean(runs: Sequence[dict[str, Any]], score: str) -> float:
+    return statistics.fmean(run[score] for run in runs)
 
 
-def _time(seconds: dict[str, float], label: str) -> str:
-    return f"{seconds[label] / seconds[FIXED]:.2f}" if label in seconds else ""
+def _table(results: Results, labels: Sequence[str], cell: Callable[[Runs, str], str]) -> str:
+    rows = [
+        [title(name), *(cell(runs, label) if label in runs else "" for label in labels)]
+        for name, runs in results.items()
+    ]
+    return report.table(["Task", *labels], rows)
+
+
+def _paired(score: str) -> Callable[[Runs, str], str]:
+    def cell(runs: Runs, label: str) -> str:
+        own = score if score in runs[GRID][0] else "rmse"
+        form = ".1%" if own == "accuracy" else ".3f"
+        if label == GRID:
+            return f"{_mean(runs[GRID], own):{form}}"
+        return report.cell(gaps(runs, label, own), form)
+
+    return cell
+
+
+def _times(seconds: dict[str, dict[str, float]]) -> str:
+    labels = TUNED, AVERAGED
+    rows = [
+        [
+            title(name),
+            f"{own[FIXED]:.1f} s",
+            *(f"{own[x] / own[FIXED]:.2f}" if x in own else "" for x in labels),
+        ]
+        for name, own in seconds.items()
+    ]
+    return report.table(["Task", FIXED, *labels], rows)
+
+
+def _fixed(results: Results) -> str:
+    rows = [
+        [
+            title(name),
+            *(f"{p}: {_mean(own, 'nll'):.3f}" for p, own in runs.items() if p[:2] == "p="),
+        ]
+        for name, runs in results.items()
+    ]
+    return report.table(["Task", *"12345"], rows)
 
 
 def render(results: Results, seconds: dict[str, dict[str, float]]) -> str:
-    def table(cell: Callable[[str, str], str], labels: tuple[str, ...] = _SHOWN) -> str:
-        rows = [[title(name), *(cell(name, label) for label in labels)] for name in results]
-        return report.table(["Task", *labels], rows)
-
-    def scores(**forms: str) -> str:
-        return table(lambda name, label: _scores(results[name], label, forms))
-
-    def fixed(name: str) -> list[str]:
-        own = {label: runs for label, runs in results[name].items() if label.startswith("p=")}
-        return [
-            f"{p}: {statistics.fmean(run['nll'] for run in runs):.3f}" for p, runs in own.items()
-        ]
-
-    def time(name: str, label: str) -> str:
-        return f"{seconds[name][FIXED]:.1f} s" if label == FIXED else _time(seconds[name], label)
-
-    counts = sorted({len(runs[GRID]) for runs in results.values()})
+    tiny = {name: runs for name, runs in results.items() if TASKS[name].tiny}
     sections = {
-        "Test NLL minus the grid's, paired": table(
-            lambda name, label: report.cell(gaps(results[name], label), ".3f"), _SHOWN[1:]
+        "Test NLL in eval()": _table(results, (GRID, *_SERVED), _paired("nll")),
+        "Accuracy, or RMSE": _table(results, (GRID, *_SERVED), _paired("accuracy")),
+        "Test NLL after temperature scaling": _table(
+            results, (GRID, *_SERVED), _paired("scaled_nll")
         ),
-        "Test NLL": scores(nll=".3f"),
-        "Accuracy, or RMSE": scores(accuracy=".1%", rmse=".3f"),
-        "Calibration: ECE, or coverage of the 95% interval": scores(ece=".1%", coverage=".1%"),
-        "Mean rate at the end": scores(rate=".3f"),
+        "Test NLL of the average over 30 masks": _table(
+            tiny, (GRID, AVERAGED, TUNED, *RIVALS), _paired("averaged_nll")
+        ),
+        "Mean rate at the end": _table(
+            results, (GRID, *_SERVED, AVERAGED), lambda runs, x: f"{_mean(runs[x], 'rate'):.3f}"
+        ),
         "Training time over one fixed-rate run's": (
-            "The grid makes five such runs. The times are of whole runs that took turns, an epoch "
-            "at a time, on one thread.\n\n"
-            + table(time, (FIXED, *[x for x in _SHOWN if x in next(iter(seconds.values()))]))
+            "Each search makes five such runs. The times are of whole runs that took turns, an "
+            "epoch at a time, on one thread.\n\n" + _times(seconds)
         ),
-        "Test NLL at each fixed rate": report.table(
-            ["Task", *"12345"], [[title(name), *fixed(name)] for name in results]
-        ),
+        "Test NLL in eval() at each fixed rate": _fixed(results),
     }
+    counts = sorted({len(runs[GRID]) for runs in results.values()})
     introduction = (
-        "# One tuned run against a grid search\n\nMeans over seeds, with their standard errors: "
-        f"{' or '.join(map(str, counts))} for a task. For each seed, the grid is the fixed rate "
-        "with the best validation NLL. The tuner's defaults were chosen on the development tasks."
+        "# One tuned run against a grid search\n\nThe grid's column has its own score. The others "
+        "have their difference from it, seed by seed: the mean and its standard error, over "
+        f"{' or '.join(map(str, counts))} seeds. Each search picks its run by the same score on "
+        "validation data. The tuner's defaults were chosen without the tasks marked as held back."
     )
     return "\n\n".join([introduction, *(f"## {key}\n\n{text}" for key, text in sections.items())])

@@ -1,134 +1,111 @@
-"""Small data sets on which dropout matters, and a net for each."""
+"""The tasks: data, a net, a schedule, and the five rates of the grid."""
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from bench.papers import cifar10_data, mnist, uci_data
+from bench import pretrained
+from bench.grid import data, nets
+from bench.grid.data import Data, Sizes
 from bench.papers.training import Schedule
 
-Examples = tuple[Tensor, Tensor]
-_VALIDATION, _TEST = 1000, 5000  # Images.
-
-
-class Data(NamedTuple):
-    train: Examples
-    validation: Examples
-    test: Examples
-    unit: float = 1.0  # What a standardised target's 1 is worth.
-
-
-class Gaussian(nn.Module):
-    """Gives each mean the one learned log variance of the noise."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.log_variance = nn.Parameter(torch.zeros(1))
-
-    def forward(self, mean: Tensor) -> Tensor:
-        return torch.cat([mean, self.log_variance.expand_as(mean)], 1)
-
-
-def nll(outputs: Tensor, y: Tensor) -> Tensor:
-    """For each example. A regression's lacks the constant."""
-    if not y.is_floating_point():
-        return F.cross_entropy(outputs, y, reduction="none")
-    mean, log_variance = outputs.unbind(1)
-    return ((mean - y).square() * torch.exp(-log_variance) + log_variance) / 2
-
-
-def mlp(drop: Callable[[], nn.Module], x: Tensor, classify: bool) -> nn.Sequential:
-    width = 256 if classify else 50
-    return nn.Sequential(
-        nn.Flatten(),
-        *(nn.Linear(x[0].numel(), width), nn.ReLU(), drop()),
-        *(nn.Linear(width, width), nn.ReLU(), drop()),
-        *([nn.Linear(width, 10)] if classify else [nn.Linear(width, 1), Gaussian()]),
-    )
-
-
-def cnn(drop: Callable[[], nn.Module], x: Tensor, classify: bool) -> nn.Sequential:
-    side = (x.shape[-1] - 3) // 4 - 2
-    return nn.Sequential(
-        *(nn.Conv2d(x.shape[1], 32, 5, stride=2), nn.MaxPool2d(2), nn.ReLU(), drop()),
-        *(nn.Conv2d(32, 64, 3), nn.ReLU(), nn.Flatten(), drop()),
-        *(nn.Linear(64 * side**2, 128), nn.ReLU(), drop()),
-        nn.Linear(128, 10),
-    ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+_Net = Callable[[float, Data, bool], nn.Module]
 
 
 class Task(NamedTuple):
-    source: str  # "MNIST", "CIFAR-10", or a UCI set's folder.
-    net: Callable[[Callable[[], nn.Module], Tensor, bool], nn.Sequential]
+    source: Callable[[Path, Sizes, int, bool], Data]
+    sizes: Sizes
+    net: _Net
     schedule: Schedule
-    development: bool  # The tuner's defaults were chosen on it.
-    images: int = 0  # To train on.
+    rates: tuple[float, ...]
+    default: float = 0.1  # The rate that the model's library gives it.
+    development: bool = True  # The tuner's defaults were chosen on it.
+    tiny: bool = False  # It is cheap enough to score with masks too, beside other ways to learn.
+    smoke: bool = False
 
     @property
-    def rates(self) -> tuple[float, ...]:
-        """The grid."""
-        return (0.1, 0.3, 0.5, 0.65, 0.8) if self.images else (0.003, 0.02, 0.06, 0.15, 0.4)
+    def is_regression(self) -> bool:
+        return getattr(self.source, "func", None) is data.uci
+
+    def for_smoke(self) -> "Task":
+        sizes, schedule = Sizes(self.sizes.train, 20, 20), replace(self.schedule, most_steps=24)
+        return self._replace(sizes=sizes, schedule=replace(schedule, batch=4), smoke=True)
+
+    def load(self, folder: Path, seed: int) -> Data:
+        return self.source(folder, self.sizes, seed, self.smoke)
 
 
-def _images(
-    source: str, net: Callable[..., nn.Sequential], count: int, epochs: int, development: bool
-) -> Task:
-    return Task(source, net, Schedule(epochs, 100, 0.002, 0.01, cosine=True), development, count)
+def _schedule(epochs: int, batch: int, lr: float) -> Schedule:
+    return Schedule(epochs, batch, lr, 0.01, cosine=True)
 
 
-def _uci(folder: str, development: bool) -> Task:
-    return Task(folder, mlp, Schedule(100, 32, 0.01, 0.01, cosine=True), development)
+def _images(source: str, net: _Net, count: int, epochs: int) -> Task:
+    own = partial(data.images, source), Sizes(count, 1000, 5000), net
+    return Task(*own, _schedule(epochs, 100, 0.002), (0.1, 0.3, 0.5, 0.65, 0.8), 0.5, tiny=True)
 
 
+def _uci(folder: str) -> Task:
+    own = partial(data.uci, folder), Sizes(None, 1000, 5000), nets.mlp
+    return Task(*own, _schedule(100, 32, 0.01), (0.003, 0.02, 0.06, 0.15, 0.4), 0.5, tiny=True)
+
+
+_LOW, _WIDE = (0.0, 0.1, 0.2, 0.3, 0.5), (0.0, 0.1, 0.3, 0.5, 0.8)
 TASKS = {
-    "MNIST, CNN": _images("MNIST", cnn, 1000, 60, True),
-    "CIFAR-10, MLP": _images("CIFAR-10", mlp, 5000, 25, True),
-    "UCI Boston": _uci("bostonHousing", True),
-    "UCI Energy": _uci("energy", True),
-    "MNIST, MLP": _images("MNIST", mlp, 2000, 50, False),
-    "CIFAR-10, CNN": _images("CIFAR-10", cnn, 3000, 30, False),
-    "UCI Concrete": _uci("concrete", False),
-    "UCI Wine": _uci("wine-quality-red", False),
+    "LoRA on DistilGPT2, Shakespeare": Task(
+        partial(data.passages, pretrained.DISTILGPT2),
+        Sizes(64, 32, 96),
+        nets.lora,
+        _schedule(5, 4, 0.001),
+        _WIDE,
+        default=0.0,
+        development=False,
+    ),
+    "ViT, CIFAR-10": Task(
+        partial(data.images, "CIFAR-10"),
+        Sizes(2000, 1000, 5000),
+        nets.vit,
+        _schedule(25, 50, 0.002),
+        _LOW,
+        default=0.0,
+        development=False,
+    ),
+    "LSTM, TREC": Task(
+        partial(data.questions, None),
+        Sizes(2000, 500, 500),
+        nets.Lstm,
+        _schedule(20, 50, 0.005),
+        _WIDE,
+        default=0.0,
+        development=False,
+    ),
+    "MiniLM, TREC": Task(
+        partial(data.questions, pretrained.MINILM),
+        Sizes(320, 300, 500),
+        nets.encoder,
+        _schedule(8, 16, 2e-4),
+        _LOW,
+    ),
+    "GPT, Shakespeare": Task(
+        partial(data.passages, None), Sizes(640, 200, 600), nets.gpt, _schedule(30, 32, 0.003), _LOW
+    ),
+    "MLP, all of MNIST": Task(
+        partial(data.images, "MNIST"),
+        Sizes(None, 1000, 10000),
+        nets.mlp,
+        _schedule(2, 100, 0.002),
+        _LOW,
+        default=0.5,
+    ),
+    "MNIST, CNN": _images("MNIST", nets.cnn, 1000, 60),
+    "MNIST, MLP": _images("MNIST", nets.mlp, 2000, 50),
+    "CIFAR-10, CNN": _images("CIFAR-10", nets.cnn, 3000, 30),
+    "CIFAR-10, MLP": _images("CIFAR-10", nets.mlp, 5000, 25),
+    "UCI Boston": _uci("bostonHousing"),
+    "UCI Energy": _uci("energy"),
+    "UCI Concrete": _uci("concrete"),
+    "UCI Wine": _uci("wine-quality-red"),
 }
-
-
-@cache
-def _whole(source: str, folder: Path) -> mnist.Split:
-    if source == "CIFAR-10":
-        return cifar10_data.load(folder)
-    x, y, test_x, test_y = mnist.load(folder)
-    return mnist.Split(x.reshape(-1, 1, 28, 28), y, test_x.reshape(-1, 1, 28, 28), test_y)
-
-
-def load(task: Task, folder: Path, seed: int) -> Data:
-    """Each seed has its own training and validation examples, and in UCI its own split."""
-    split = (
-        _whole(task.source, folder)
-        if task.images
-        else uci_data.load(folder, task.source, seed + 1)[seed]
-    )
-    x, y, test_x, test_y = (
-        torch.from_numpy(np.require(array, requirements="W")) for array in split
-    )
-    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
-    count = min(len(y) // 5, _VALIDATION if task.schedule.most_steps is None else 100)
-    validation, train = order[:count], order[count:][: task.images or None]
-    tested = torch.randperm(len(test_y), generator=torch.Generator().manual_seed(0))[
-        : _TEST if task.schedule.most_steps is None else 100
-    ]
-    parts = [(x[train], y[train]), (x[validation], y[validation]), (test_x[tested], test_y[tested])]
-    if task.images:
-        images = [((a / 255 - 0.45) / 0.25, b) for a, b in parts]
-        return Data(images[0], images[1], images[2])
-
-    def standard(values: Tensor, trained: Tensor) -> Tensor:
-        return ((values - trained.mean(0)) / trained.std(0).clamp(min=1e-9)).float()
-
-    scaled = [(standard(a, x[train]), standard(b, y[train])) for a, b in parts]
-    return Data(scaled[0], scaled[1], scaled[2], y[train].std().item())

@@ -1,6 +1,5 @@
-"""Training one task's net in one way, and scoring its mask-averaged prediction."""
+"""Training one task's net in one way."""
 
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,133 +10,100 @@ import torch
 from torch import Tensor, nn
 
 import lbd
-from bench.grid.tasks import Data, Examples, Task, nll
-from bench.papers import scores, uci_model
+from bench.grid import scoring
+from bench.grid.data import Data
+from bench.grid.nets import nll
+from bench.grid.tasks import Task
 from bench.papers.training import Training
 from bench.speed import memory
 
-MASKS = 30
+START = 0.1
+_TUNERS: dict[str, dict[str, Any]] = {
+    "tuned": {"score": "eval"},
+    "per-layer": {"score": "eval", "per_layer": True},
+    "averaged": {"score": "average"},
+}
+_RIVALS = {"ARM": lbd.LearnableDropout, "Concrete": lbd.baselines.ConcreteDropout}
 
 
 class Way(NamedTuple):
-    kind: str  # "fixed", "tuned", "ARM" or "Concrete".
+    kind: str  # "fixed", or a key of one of the two tables above.
     p: float
-    per_layer: bool = False  # The tuner's option.
 
 
-GRID, FIXED, NONE = "Grid", "One fixed rate", "No dropout"
-TUNED = {
-    "Tuned from 0.1": Way("tuned", 0.1),
-    "Tuned from 0.5": Way("tuned", 0.5),
-    "Per layer, from 0.1": Way("tuned", 0.1, per_layer=True),
-}
-RIVALS = "Paper's regulariser", "Concrete", NONE
+class Prepared(NamedTuple):
+    training: Training
+    step: Callable[[Tensor], object]  # Takes a batch's indices.
+    tuner: lbd.RateTuner | None = None
 
 
-def ways(task: Task) -> dict[str, Way]:
-    start = task.rates[2]
-    rivals = Way("ARM", start), Way("Concrete", start), Way("fixed", 0.0)
-    fixed = {f"p={p}": Way("fixed", p) for p in task.rates}
-    return fixed | TUNED | dict(zip(RIVALS, rivals, strict=True))
-
-
-def _regulariser(model: nn.Sequential) -> Callable[[], Tensor]:
-    """The paper's: the masks' entropy, and a term on the weights that read each one."""
-    pairs = pairwise(model)
-    weights = {drop: layer for drop, layer in pairs if isinstance(drop, lbd.LearnableDropout)}
-    return partial(lbd.kl_divergence, model, weights=weights)
-
-
-def _stem_and_head(model: nn.Sequential) -> tuple[nn.Module, nn.Module]:
-    first = next(i for i, layer in enumerate(model) if isinstance(layer, nn.Dropout))
-    return model[:first], model[first:]
-
-
-def prepare(task: Task, data: Data, way: Way) -> tuple[Training, Callable[[], object]]:
-    """Return the training, and what follows each of its steps."""
-    kinds: dict[str, Callable[[float], nn.Module]] = {
-        "fixed": partial(lbd.LearnableDropout, learn=False),
-        "tuned": lbd.LearnableDropout,
-        "ARM": partial(lbd.LearnableDropout, prior=0.5),
-        "Concrete": partial(lbd.baselines.ConcreteDropout, prior=0.5),
-    }
-    x, y = data.train
-    model = task.net(partial(kinds[way.kind], way.p), x, bool(task.images))
-    (stem, head), kl = _stem_and_head(model), _regulariser(model)
+def _rival(model: nn.Module, task: Task, data: Data, way: Way) -> Prepared:
+    """Boluki et al.'s regulariser: the masks' entropy, and a term on the weights that read them."""
+    assert isinstance(model, nn.Sequential)
+    places = [i for i, layer in enumerate(model) if isinstance(layer, nn.Dropout)]
+    for i in places:
+        model[i] = _RIVALS[way.kind](way.p, prior=0.5)
+    weights = {a: b for a, b in pairwise(model) if isinstance(a, lbd.LearnableDropout)}
+    stem, head, (x, y) = model[: places[0]], model[places[0] :], data.train
 
     def loss(indices: Tensor, step: int) -> Tensor:
         h, targets = stem(x[indices]), y[indices]
-        if way.kind == "ARM":
-            return lbd.arm_loss(head, lambda: nll(head(h), targets)) + kl() / len(y)
-        mean = nll(head(h), targets).mean()
-        return mean + kl() / len(y) if way.kind == "Concrete" else mean
+        losses = lambda: nll(head(h), targets)  # noqa: E731
+        fit = lbd.arm_loss(head, losses) if way.kind == "ARM" else losses().mean()
+        return fit + lbd.kl_divergence(model, weights=weights) / len(y)
 
     training = Training(model, loss, len(y), task.schedule)
-    if way.kind != "tuned":
-        return training, lambda: None
-    tuner = lbd.RateTuner(
-        model,
-        lambda batch: nll(model(batch[0]), batch[1]),
-        [data.validation],
-        total_steps=training.total,
-        per_layer=way.per_layer,
-    )
-    return training, tuner.step
+    return Prepared(training, training.step)
 
 
-@torch.no_grad()
-def _outputs(model: nn.Sequential, x: Tensor, random: bool) -> Tensor:
-    """Return [masks, examples, outputs]."""
-    stem, head = _stem_and_head(model)
-    if not random:
-        return model(x)[None]
-    parts = (lbd.mc_predict(head, stem(part), samples=MASKS).samples for part in x.split(500))
-    return torch.cat(list(parts), 1)
-
-
-def _score(model: nn.Sequential, examples: Examples, unit: float, random: bool) -> dict[str, Any]:
-    outputs, y = _outputs(model, examples[0], random).double(), examples[1]
-    if not y.is_floating_point():
-        probs = outputs.softmax(-1).mean(0)
-        return scores.classification(probs, y) | {"_probs": probs}
-    mean, log_variance = outputs.unbind(-1)
-    own = uci_model.score(mean * unit, torch.exp(log_variance / 2) * unit, y * unit)
-    own["nll"] = -own.pop("log_likelihood")
-    return {name: value.item() for name, value in own.items()}
+def prepare(task: Task, data: Data, way: Way) -> Prepared:
+    """A fixed rate runs on lbd's frozen kernels too, so that the tuner's cost is not flattered."""
+    model = task.net(way.p, data, task.smoke).train()
+    if way.kind in _RIVALS:
+        return _rival(model, task, data, way)
+    if way.kind != "fixed":
+        lbd.convert(model, "learnable", learn="all")
+    elif way.p:
+        lbd.convert(model, "frozen")
+    x, y = data.train
+    training = Training(model, lambda i, step: nll(model(x[i]), y[i]).mean(), len(y), task.schedule)
+    if way.kind == "fixed":
+        return Prepared(training, training.step)
+    held_out = list(zip(*(part.split(training.batch) for part in data.validation), strict=True))
+    build = partial(lbd.RateTuner, model, lambda batch: nll(model(batch[0]), batch[1]), held_out)
+    total = training.total if way.kind == "averaged" else None
+    tuner = build(total_steps=total, **_TUNERS[way.kind])
+    return Prepared(training, lambda indices: tuner.step(training.step(indices)), tuner)
 
 
 def run(task: Task, data: Data, way: Way, seed: int) -> dict[str, Any]:
+    """Every way of a seed starts from the same weights, and sees the same batches."""
     memory.keep_freed_memory()
     torch.manual_seed(seed)
-    training, after_step = prepare(task, data, way)
-    history = training.run(after_step=after_step)
-    assert isinstance(training.model, nn.Sequential)
-    score = partial(_score, training.model, unit=data.unit, random=way.p > 0)
-    rates = [statistics.fmean(epoch.values() or [way.p]) for epoch in history.rates]
-    result: dict[str, Any] = score(data.test) | {"rate": rates[-1], "_rates": rates}
-    if (probs := result.pop("_probs", None)) is not None and seed == 0:
-        result["_probs"] = probs.round(decimals=3).tolist()
-    if way.kind == "fixed" and way.p:
-        result["validation"] = score(data.validation)["nll"]
-    return result
+    (training, step, tuner), history = prepare(task, data, way), []
+    while training.steps < training.total:
+        torch.manual_seed(hash((seed, training.steps)))
+        for indices in training.batches():
+            step(indices)
+        if tuner is not None:
+            history.append({row.kind: round(row.last, 4) for row in tuner.report().rows})
+    with_masks = task.tiny and (way.kind != "fixed" or way.p in task.rates)
+    scores = scoring.score(training.model, data, with_masks)
+    rates = [*lbd.integrations.drop_rates(training.model).values()] or [way.p]
+    return scores | {"rate": sum(rates) / len(rates), "_rates": history}
 
 
-def total_seconds(task: Task, data: Data) -> dict[str, float]:
-    """Time whole runs that take turns, an epoch at a time."""
+def cost(task: Task, data: Data, ways: dict[str, Way]) -> dict[str, float]:
+    """Return the seconds of whole runs that take turns, an epoch at a time."""
     memory.keep_freed_memory()
     torch.manual_seed(0)
-    every = ways(task)
-    timed = {FIXED: Way("fixed", task.rates[2])} | {
-        n: every[n] for n in (next(iter(TUNED)), *RIVALS[:2])
-    }
-    prepared = [(name, *prepare(task, data, way)) for name, way in timed.items()]
-    seconds, first = dict.fromkeys(timed, 0.0), prepared[0][1]
+    prepared = [(name, prepare(task, data, way)) for name, way in ways.items()]
+    seconds, first = dict.fromkeys(ways, 0.0), prepared[0][1].training
     while first.steps < first.total:
         batches = first.batches()
         for i in torch.randperm(len(prepared)).tolist():
-            (name, training, after_step), start = prepared[i], time.perf_counter()
+            (name, own), start = prepared[i], time.perf_counter()
             for indices in batches:
-                training.step(indices)
-                after_step()
+                own.step(indices)
             seconds[name] += time.perf_counter() - start
     return seconds

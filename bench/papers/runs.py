@@ -61,6 +61,13 @@ def _read(file: Path) -> Any:
         raise report.BenchError(f"{file} is damaged. Delete it to repeat that run.") from error
 
 
+def result(job: Job, folder: Path) -> Any:
+    """Return a job's result. If it is not yet in ``folder``, it runs first."""
+    if not (file := job.file(folder)).exists():
+        _run((job, file))
+    return _read(file)
+
+
 def complete(jobs: Sequence[Job], folder: Path, processes: int) -> list[Any]:
     """Return each job's result. Those not yet in ``folder`` run first, on one thread each."""
     report.make_folder(folder)

@@ -53,3 +53,16 @@ def movielens(folder):
     folder.mkdir(exist_ok=True)
     np.savetxt(folder / "u.data", rows, fmt="%d", delimiter="\t")
     return folder / "u.data"
+
+
+def trec(folder, line=lambda label, text: f"{label}:other {text}"):
+    folder.mkdir(exist_ok=True)
+    labels = "ABBR", "DESC", "ENTY", "HUM", "LOC", "NUM"
+    lines = [line(labels[i % 6], f"What is {labels[i % 6].lower()} {i % 7} ?") for i in range(60)]
+    for name in ("train_5500.label", "TREC_10.label"):
+        (folder / name).write_text("\n".join(lines) + "\n")
+
+
+def shakespeare(folder):
+    folder.mkdir(exist_ok=True)
+    (folder / "input.txt").write_text("To be, or not to be, that is the question.\n" * 5000)
