@@ -16,7 +16,7 @@ _FULL = 0.1  # The imbalance, in nats, that moves the rate at full speed.
 _DOWN = 0.2  # An imbalance below zero counts for this much.
 _PRICE = 0.5
 _DOUBT = 1.0  # Standard errors.
-_EQUALISE, _WIDEST = 0.7, 1.5
+_EQUALISE, _WIDEST = 1.2, 1.5
 _LOWEST, _HIGHEST, _CEILING = 0.001, 0.8, 0.95
 
 
@@ -53,8 +53,8 @@ class Average:
 
 
 def _odds(logits: Sequence[float]) -> float:
-    """The variance of a mask's entries."""
-    return statistics.fmean(math.exp(-max(logit, -30)) for logit in logits)
+    """The variance of a mask's entries, summed over layers."""
+    return sum(math.exp(-max(logit, -30)) for logit in logits)
 
 
 @dataclass
