@@ -25,6 +25,7 @@ COMMANDS = {
     "gpu-audit": ("bench.audit.command", "the GPU kernels' machine code; it needs no GPU"),
     "launches": ("bench.launches.command", "launches and host time of GPU calls; it needs no GPU"),
     "grid": ("bench.grid.command", "one run with RateTuner against a grid search over rates"),
+    "compress": ("bench.compress.command", "pretrained models cut to a size, beside two peers"),
     "uci": ("bench.papers.uci", "regression on eight UCI sets (Boluki et al. 2020, Table 1)"),
     "toy": ("bench.papers.toy", "gradient estimates beside the exact one, on two hidden units"),
     "cifar10": ("bench.papers.cifar10", "VGG19 on CIFAR-10, with four kinds of dropout"),

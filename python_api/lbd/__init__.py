@@ -20,6 +20,7 @@ from lbd._prediction.predict import mc_predict
 from lbd._pruning.inputs import skip_unused_inputs
 from lbd._pruning.prune import prune, sparsity
 from lbd._pruning.storage import load_pruned, save_pruned
+from lbd._sparsifying.sparsifier import Sparsifier
 from lbd._speed.compare import compare_speed
 from lbd._tuning.schedule import RateSchedule
 from lbd._tuning.tuner import RateTuner
@@ -32,6 +33,7 @@ __all__ = [
     "LearnableDropout3d",
     "RateSchedule",
     "RateTuner",
+    "Sparsifier",
     "VariationalConv1d",
     "VariationalConv2d",
     "VariationalLinear",

@@ -324,6 +324,22 @@ def the_tuner_moves_sharded_rates_as_it_does_under_ddp(score):
     assert run(shard) == pytest.approx(run(DistributedDataParallel), abs=1e-4)
 
 
+@check(weights={"groups": False}, groups={"groups": True})
+def the_sparsifier_cuts_alike_on_every_rank(groups):
+    model = nn.Sequential(nn.Linear(5, 20), nn.Tanh(), nn.Linear(20, 1))
+    lbd.convert(model, "variational", layer_options={"group_sparsity": groups})
+    ddp = DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(ddp.parameters(), lr=0.05)
+    sparsifier = lbd.Sparsifier(ddp, keep=0.4, total_steps=6)
+    for x in batches(6):
+        optimizer.zero_grad()
+        ((ddp(x) - x[:, :1]).square().mean() + sparsifier.penalty()).backward()
+        optimizer.step()
+        sparsifier.step()
+    assert all(torch.equal(*gathered(parameter)) for parameter in model.parameters())
+    assert lbd.sparsity(model) == pytest.approx(0.6)
+
+
 @check()
 def the_trainers_tune():
     import_torchvision()

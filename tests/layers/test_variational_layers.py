@@ -70,6 +70,16 @@ def test_outputs_have_the_moments_of_noisy_weights(name):
 
 
 @each_layer
+def test_a_groups_noise_is_that_of_weights_with_one_variance(name):
+    (layer, _, x), (each, _, _) = build(name, group_sparsity=True), build(name)
+    each.load_state_dict(layer.state_dict())
+    within = tuple(range(1, layer.weight.dim()))
+    each.log_sigma2.data.copy_(layer.log_sigma2.mean(within, keepdim=True))
+    outputs = [(torch.manual_seed(0), own(x))[1] for own in (layer, each)]
+    torch.testing.assert_close(*outputs)
+
+
+@each_layer
 @either_kind
 @pytest.mark.slow
 def test_gradcheck(name, group_sparsity):

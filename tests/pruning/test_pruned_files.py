@@ -95,8 +95,8 @@ def test_files_that_are_damaged_foreign_or_too_new(path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=r"damaged, or did not come from lbd\.save_pruned"):
             lbd.load_pruned(build(), path)
-    path.write_bytes(_packed({"format": 2}))
-    with pytest.raises(ValueError, match="format 2, which is new"):
+    path.write_bytes(_packed({"format": 3}))
+    with pytest.raises(ValueError, match="format 3, which is new"):
         lbd.load_pruned(build(), path)
 
 

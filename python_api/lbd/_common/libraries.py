@@ -10,6 +10,17 @@ from typing import Any
 from torch import nn
 
 INITIALISED = "_is_hf_initialized"  # transformers' mark on what it has loaded or initialised.
+# The fields of a config that give the width of its feed-forward blocks, and of a head.
+FEED_FORWARD_FIELDS = (
+    "d_ff",
+    "decoder_ffn_dim",
+    "encoder_ffn_dim",
+    "ffn_dim",
+    "hidden_dim",
+    "intermediate_size",
+    "n_inner",
+)
+HEAD_WIDTH_FIELDS = frozenset({"d_kv", "head_dim"})
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -24,6 +35,12 @@ def is_pretrained(module: nn.Module) -> bool:
 
 def is_config(value: object) -> bool:
     return is_instance(value, "transformers.configuration_utils", "PreTrainedConfig")
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    """Whether this is GPT-2's ``Conv1D``, converted or not. Its weight is (inputs, outputs)."""
+    cls = getattr(module, "_stock_class", None) or type(module)
+    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
 
 
 def is_peft_tuner(module: object) -> bool:

@@ -1,6 +1,7 @@
 """Small tools that lbd's layers, and the functions that take a model, have in common."""
 
 import numbers
+import operator
 import warnings
 from typing import Any
 
@@ -8,6 +9,14 @@ import torch
 from torch import Tensor, nn
 
 NARROW = (torch.bfloat16, torch.float16)
+
+
+class PassingHook:
+    """A forward pre-hook that is there only for a while, and must not travel with the model."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle gets ``{}.get``: given a module and arguments, it returns those."""
+        return operator.attrgetter("get"), ({},)
 
 
 def all_modules(model: nn.Module) -> list[nn.Module]:

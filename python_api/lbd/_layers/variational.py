@@ -142,7 +142,7 @@ class VariationalLayer(StartsAfterMeta):
 
     def _mean_weight(self, prune: bool) -> Tensor:
         weight = self.weight
-        if not prune:
+        if not prune or self._threshold == math.inf:
             return weight
         # As _pruned(), but in floats: on a CPU, masks of booleans are far slower.
         pruned = self._log_alpha(weight.detach(), self.log_sigma2.detach()).gt_(self._threshold)
@@ -167,8 +167,21 @@ class VariationalLayer(StartsAfterMeta):
         autocast = narrow and not mean.is_meta
         with torch.autocast(mean.device.type, enabled=False) if autocast else nullcontext():
             x = input.to(dtype)  # Autocast would take x.square() in float32.
-            variance = self._map(x * x, self.log_sigma2.exp().to(dtype), None)
+            if self.group_sparsity:
+                variance = self._group_variance(x * x, mean)
+            else:
+                variance = self._map(x * x, self.log_sigma2.exp().to(dtype), None)
         return sample(mean, variance)
+
+    def _group_variance(self, squares: Tensor, mean: Tensor) -> Tensor:
+        """A group's weights share one variance, so its noise needs only the input's norm."""
+        within = [d for d in range(self.log_sigma2.dim()) if d != self._output_dim]
+        shared = self.log_sigma2.mean(within).exp().to(squares.dtype)
+        return self._summed(squares, mean) * shared.view(-1, *[1] * (len(within) - 1))
+
+    def _summed(self, squares: Tensor, mean: Tensor) -> Tensor:
+        """Return the sum of what each output reads, in a shape that broadcasts against it."""
+        return squares.sum(-1, keepdim=True, dtype=squares.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # log_sigma2 never follows the model below float32: in bfloat16, -10 + 0.02 is -10.
@@ -202,7 +215,8 @@ class VariationalLinear(VariationalLayer, nn.Linear):
             paper's, a drop probability above 0.99. It can be assigned at any time.
         init_log_sigma2: The log of every weight's starting variance.
         group_sparsity: Give each output neuron one relevance, so that its weights stay or go
-            together. :func:`prune` can then remove it.
+            together. :func:`prune` can then remove it. Their noise has one variance, from the mean
+            of their ``log_sigma2``, and so needs no second matrix product.
         prune_in_training: Zero the pruned weights' means in training too. The data can then no
             longer pull them back, so more go.
 
@@ -241,7 +255,9 @@ class VariationalLinear(VariationalLayer, nn.Linear):
         return F.linear(x, weight, bias)
 
     def _sample(self, input: Tensor, weight: Tensor) -> Tensor:
-        y = variational_linear(input, weight, self.log_sigma2, self.bias)
+        y = None
+        if not self.group_sparsity:
+            y = variational_linear(input, weight, self.log_sigma2, self.bias)
         return super()._sample(input, weight) if y is None else y
 
 
@@ -264,6 +280,7 @@ class TransposedVariationalLinear(VariationalLayer):
 
 class _VariationalConv(VariationalLayer):
     _conv_forward: Callable[..., Tensor]
+    groups: int
 
     def __init__(
         self,
@@ -290,6 +307,15 @@ class _VariationalConv(VariationalLayer):
 
     def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._conv_forward(x, in_format_of(self.log_sigma2, weight), bias)
+
+    def _summed(self, squares: Tensor, mean: Tensor) -> Tensor:
+        kernel, groups = self.log_sigma2.shape[2:], self.groups
+        channel = -1 - len(kernel)
+        sums = squares.unflatten(channel, (groups, -1)).sum(channel, dtype=squares.dtype)
+        sums = self._conv_forward(sums, sums.new_ones(groups, 1, *kernel), None)
+        return (
+            sums if groups == 1 else sums.repeat_interleave(mean.shape[channel] // groups, channel)
+        )
 
 
 class VariationalConv1d(_VariationalConv, nn.Conv1d):

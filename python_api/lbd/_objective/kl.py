@@ -74,8 +74,7 @@ def kl_divergence(
     parts = _rate_terms(model, layers)
     watch_optimiser(model, modules)
     parts += _variational_terms(variational, KL_CONSTANTS[approximation])
-    terms = [term for term, sharded in parts if sharded is None]
-    terms += sum_over_ranks([part for part in parts if part[1] is not None])
+    terms = _terms(parts)
     for layer, consumer in (weights or {}).items():
         if layer not in layers:
             raise ValueError(
@@ -85,6 +84,27 @@ def kl_divergence(
         terms.append(_weight_term(model, layer, consumer))
     if not terms:
         return torch.zeros((), device=next((p.device for p in model.parameters()), None))
+    return _total(terms)
+
+
+def partial_kl(model: nn.Module, *, of_weights: bool) -> Tensor | float:
+    """Return only the variational layers' share of the KL, or only the drop rates'."""
+    modules = all_modules(model)
+    watch_optimiser(model, modules)
+    if of_weights:
+        parts = _variational_terms(variational_layers(model, modules), KL_CONSTANTS["2016"])
+    else:
+        parts = _rate_terms(model, [m for m in modules if isinstance(m, BernoulliDropout)])
+    terms = _terms(parts)
+    return _total(terms) if terms else 0.0
+
+
+def _terms(parts: Sequence[_Part]) -> list[Tensor]:
+    terms = [term for term, sharded in parts if sharded is None]
+    return terms + sum_over_ranks([part for part in parts if part[1] is not None])
+
+
+def _total(terms: Sequence[Tensor]) -> Tensor:
     return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
 
 

@@ -21,6 +21,7 @@ class PruneReport:
     layers: dict[str, LayerReport]
     parameters_before: int  # Without log_sigma2 and drop rates: those of the dense stock model.
     parameters_after: int
+    advice: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"{self.parameters_before:,} parameters became {self.parameters_after:,}."]
@@ -39,4 +40,4 @@ class PruneReport:
             lines.append(f"{name or '(model)'}: {'; '.join(facts)}")
             if layer.reason:
                 lines.append(f"  Not narrowed further: {layer.reason}.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.advice])

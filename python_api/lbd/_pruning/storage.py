@@ -1,7 +1,8 @@
 """The compact saved form: a pruned model's ``state_dict``, compressed.
 
-The file is gzip around ``torch.save({"format": 1, "state_dict": ...})``. A run of zeros compresses
-to a few bytes, so its size follows the number of weights that are left.
+The file is gzip around ``torch.save({"format": 2, "state_dict": ..., "numbers": ...})``. A run of
+zeros compresses to a few bytes, so its size follows the number of weights that are left. "numbers"
+has each module's attributes such as ``num_heads``. Format 1 lacks it.
 """
 
 import gzip
@@ -13,12 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common import files
-from lbd._pruning import surgery
+from lbd._pruning import surgery, widths
+from lbd._pruning.flow import is_product
 from lbd._pruning.inputs import is_gathering
-from lbd._pruning.operations import LAYERS, NORMS
+from lbd._pruning.operations import LAYERS
 from lbd._pruning.stock import require_stock, stock_copy
 
-_FORMAT = 1
+_FORMAT = 2
 _HINT = " Note that prune returns a pair: small, report = lbd.prune(model)."
 
 
@@ -35,7 +37,8 @@ def save_pruned(model: nn.Module, path: str | os.PathLike[str]) -> None:
             "lbd.prune returned, and call skip_unused_inputs after loading it."
         )
     contents = io.BytesIO()
-    torch.save({"format": _FORMAT, "state_dict": model.state_dict()}, contents)
+    numbers = {name: own for name, m in model.named_modules() if (own := widths.stored(m))}
+    torch.save({"format": _FORMAT, "state_dict": model.state_dict(), "numbers": numbers}, contents)
     files.write_whole(path, gzip.compress(contents.getbuffer(), compresslevel=6, mtime=0))
 
 
@@ -54,37 +57,47 @@ def _check(state: dict[str, Any], model: nn.Module) -> None:
             raise ValueError(f"{name} and its bias differ in width")
 
 
-def _read(path: str | os.PathLike[str], model: nn.Module) -> dict[str, Any]:
+def _read(path: str | os.PathLike[str], model: nn.Module) -> tuple[dict[str, Any], Any]:
     with gzip.open(path) as file:
         try:
             limit = files.size_limit(model.state_dict().values())
             contents = dict(files.unpack(files.read_at_most(file, limit)))
             version = contents["format"]
-            known = type(version) is int and version == _FORMAT
+            known = type(version) is int and version in (1, _FORMAT)
             state = contents["state_dict"] if known else {}
             _check(state, model)
+            numbers = (
+                {k: dict(v) for k, v in contents["numbers"].items()}
+                if known and version > 1
+                else {}
+            )
+            if not all(type(n) is int and n >= 0 for own in numbers.values() for n in own.values()):
+                raise ValueError("a width is not a count")
         except Exception as error:  # gzip, zip and pickle each have errors of their own.
             cure = "use torch.load for an ordinary checkpoint"
             raise files.damaged(path, "save_pruned", repr(error), cure) from error
     if not known:
         raise ValueError(f"{path} has format {version!r:.20}, which is new. Upgrade lbd-kernels.")
-    return state
+    return state, numbers
 
 
 def _narrow_to(model: nn.Module, state: dict[str, Any]) -> None:
     """Make the changes of shape that pruning may have made. Loading reports any other."""
     for prefix, module in model.named_modules():
-        if type(module) not in (*LAYERS, *NORMS, nn.PReLU):
-            continue
         for name, own in [*module._parameters.items(), *module._buffers.items()]:
             saved = state.get(f"{prefix}.{name}" if prefix else name)
             if not isinstance(saved, Tensor):
                 continue
             if own is None:
-                fits = name == "bias" and type(module) in LAYERS and saved.dim() == 1
+                fits = name == "bias" and is_product(module) and saved.dim() == 1
             else:
-                same_kernel = saved.dim() == own.dim() and saved.shape[2:] == own.shape[2:]
-                fits = same_kernel and all(map(int.__le__, saved.shape, own.shape))
+                is_weight = is_product(module) and saved.shape[2:] == own.shape[2:]
+                fits = (is_weight or own.numel() in own.shape) and saved.dim() == own.dim()
+                fits = (
+                    fits
+                    and saved.shape != own.shape
+                    and all(map(int.__le__, saved.shape, own.shape))
+                )
             if fits:
                 surgery.replace(module, name, saved)
 
@@ -123,7 +136,7 @@ def load_pruned(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     """
     files.check_arguments("load_pruned", model, path, _HINT)
     with torch.inference_mode(False):
-        state = _read(path, model)
+        state, numbers = _read(path, model)
         small = stock_copy(model)
         homes = {n: x.device for n, x in small.state_dict().items() if isinstance(x, Tensor)}
         for name in [name for name in homes if name.endswith("weight")]:  # Pruning can add a bias.
@@ -137,4 +150,7 @@ def load_pruned(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
                 f"{path} was not pruned from this {type(model).__name__}. Pass the architecture "
                 f"that it was, at its full width. {error}"
             ) from error
+        for name, module in small.named_modules():
+            for attribute in widths.stored(module).keys() & numbers.get(name, {}).keys():
+                setattr(module, attribute, numbers[name][attribute])
     return small

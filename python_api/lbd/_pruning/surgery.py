@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lbd._common.libraries import is_transposed_linear
 from lbd._layers.variational import in_format_of
 from lbd._pruning.links import Link
-from lbd._pruning.operations import LAYERS, NORMS
+from lbd._pruning.operations import LAYERS
 
 _PER_UNIT = ("weight", "bias", "running_mean", "running_var")
 
@@ -19,19 +20,51 @@ def replace(module: nn.Module, name: str, value: Tensor) -> None:
         old = module._parameters["weight"] if old is None else old  # For a bias that is new.
         assert old is not None
         value = nn.Parameter(in_format_of(old, value), old.requires_grad)
+    _assign(module, name, value)
+
+
+def _assign(module: Any, name: str, value: Tensor) -> None:
+    """Also set the attributes that repeat the tensor's size."""
     setattr(module, name, value)
-    if type(module) is nn.Linear:
+    if is_transposed_linear(module):
+        module.nx, module.nf = module.weight.shape
+    elif isinstance(module, nn.Linear):
         module.out_features, module.in_features = module.weight.shape
-    elif type(module) in LAYERS:
-        conv: Any = module
-        conv.out_channels, conv.in_channels = len(conv.weight), conv.weight.shape[1] * conv.groups
-    elif value.dim():
-        setattr(module, "num_features" if type(module) in NORMS else "num_parameters", len(value))
+    elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        if module.groups > 1 and module.weight.shape[1] == 1:  # Depthwise.
+            module.groups = len(module.weight) * module.groups // module.out_channels
+        module.out_channels = len(module.weight)
+        module.in_channels = module.weight.shape[1] * module.groups
+    elif value.dim() == 1:
+        for attribute in {"num_features", "num_parameters"} & vars(module).keys():
+            setattr(module, attribute, len(value))
+
+
+def replace_everywhere(model: nn.Module, new: dict[int, Tensor]) -> None:
+    """Put each new tensor wherever the one of that id is, so that ties last."""
+    placed: dict[int, Tensor] = {}
+    places = [
+        (module, name, old)
+        for module in model.modules()
+        for name, old in (module._parameters | module._buffers).items()
+        if old is not None and id(old) in new
+    ]
+    for module, name, old in places:
+        if id(old) not in placed:
+            value = in_format_of(old, new[id(old)])
+            is_parameter = isinstance(old, nn.Parameter)
+            placed[id(old)] = nn.Parameter(value, old.requires_grad) if is_parameter else value
+        _assign(module, name, placed[id(old)])
+
+
+def rows_first(layer: Any) -> Tensor:
+    """Return a layer's weight as (outputs, inputs, ...)."""
+    return layer.weight.t() if is_transposed_linear(layer) else layer.weight
 
 
 def silent_units(layer: Any) -> Tensor:
     """Return which outputs have no weights, and so are constant."""
-    return (layer.weight == 0).flatten(1).all(1)
+    return (rows_first(layer) == 0).flatten(1).all(1)
 
 
 def _by_unit(reader: Any, units: int) -> Tensor:

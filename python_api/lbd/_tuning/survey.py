@@ -1,6 +1,5 @@
 """Watching one pass, to learn how much work it is and what kind of site each layer is."""
 
-import operator
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lbd._common.modules import PassingHook
 from lbd._layers.attention import AttentionDropout
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.drop_path import LearnableDropPath
@@ -29,7 +29,7 @@ def kind_of(layer: BernoulliDropout) -> str:
     return next((kind for cls, kind in _CLASSES.items() if isinstance(layer, cls)), "hidden")
 
 
-class Meter:
+class Meter(PassingHook):
     """Counts the elements that go into the layers with their noise on, until it is closed."""
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
@@ -49,10 +49,6 @@ class Meter:
 
     def close(self) -> None:
         self._hooks.close()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A model that is copied or pickled meanwhile gets a hook that changes no argument."""
-        return operator.attrgetter("get"), ({},)
 
 
 class Inputs:

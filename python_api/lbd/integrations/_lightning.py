@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from lbd._common.sharding import is_fsdp
 from lbd._common.stalls import warn_if_frozen
 from lbd._objective.optim import param_groups
+from lbd._sparsifying.sparsifier import Sparsifier
 from lbd._tuning.schedule import RateSchedule
 from lbd._tuning.tuner import RateTuner
 from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import rate_logs
 
-_KEY = "lbd_rate_tuner"
+_KEY, _SPARSIFIER_KEY = "lbd_rate_tuner", "lbd_sparsifier"
 
 
 class LightningMixin:
@@ -22,6 +23,7 @@ class LightningMixin:
     Put it before ``LightningModule`` among the bases. Call :func:`lbd.arm_loss` in
     ``training_step``, and :func:`lbd.param_groups` in ``configure_optimizers``. To fit the rates on
     held-out data instead, override :meth:`configure_rate_tuner`, and train on the mean NLL.
+    To shrink variational layers to a size, override :meth:`configure_sparsifier`.
     """
 
     _rate_tuner: RateTuner | RateSchedule | None = None
@@ -29,6 +31,9 @@ class LightningMixin:
     _rate_tuner_state: dict[str, Any] | None = None  # From a checkpoint.
     _rate_tuner_hook: Any = None
     _rate_tuner_is_due = False
+    _sparsifier_state: dict[str, Any] | None = None
+    _sparsifier_hook: Any = None  # Not None while self.sparsifier is at work.
+    _sparsifier_is_due = False
 
     def configure_rate_tuner(self) -> RateTuner | RateSchedule | None:
         """Return a :class:`lbd.RateTuner` or :class:`lbd.RateSchedule`, as training starts.
@@ -38,8 +43,30 @@ class LightningMixin:
         """
         return None
 
+    def configure_sparsifier(self) -> Sparsifier | None:
+        """Return a :class:`lbd.Sparsifier`, as training starts.
+
+        It is stepped with the first optimiser, and kept in checkpoints. Add
+        ``self.sparsifier.penalty()`` to the loss.
+        """
+        return None
+
+    def _start_sparsifying(self: Any) -> None:
+        self.sparsifier = self.configure_sparsifier()
+        if self.sparsifier is not None:
+            if self._sparsifier_state is not None and self.trainer.ckpt_path is not None:
+                self.sparsifier.load_state_dict(self._sparsifier_state)
+            optimizer = self.trainer.optimizers[0]
+            self._sparsifier_hook = optimizer.register_step_post_hook(self._step_sparsifier)
+
+    def _step_sparsifier(self: Any, *_: Any) -> None:
+        self._sparsifier_is_due = False
+        self.sparsifier.step()
+
     def on_train_start(self: Any) -> None:
         self._end_tuning()
+        if type(self).configure_sparsifier is not LightningMixin.configure_sparsifier:
+            self._start_sparsifying()
         self._rate_tuner_is_due, self._rate_tuner_loss = False, None
         tuner = self._rate_tuner = self.configure_rate_tuner()
         if tuner is not None:
@@ -73,14 +100,22 @@ class LightningMixin:
         """After a float16 overflow, Lightning counts a step that the optimiser did not take."""
         if self._rate_tuner_is_due and self._rate_tuner is not None:
             self._step_tuner()
+        if self._sparsifier_is_due:
+            self._step_sparsifier()
 
     def on_before_optimizer_step(self: Any, optimizer: Any) -> None:
         if self._rate_tuner is not None and optimizer is self.trainer.optimizers[0]:
             self._rate_tuner_is_due = True
+        if self._sparsifier_hook is not None and optimizer is self.trainer.optimizers[0]:
+            self._sparsifier_is_due = True
         super().on_before_optimizer_step(optimizer)  # type: ignore[misc]
 
-    def _end_tuning(self) -> None:
-        """Let go of the tuner, whose loader and function a copy or a pickle could not take."""
+    def _end_tuning(self: Any) -> None:
+        """Let go of the tuner and the Sparsifier, which a copy or a pickle could not take."""
+        if self._sparsifier_hook is not None:
+            self._sparsifier_state = self.sparsifier.state_dict()
+            self._sparsifier_hook.remove()
+            self.sparsifier = self._sparsifier_hook = None
         if self._rate_tuner is not None:
             self._rate_tuner_state = self._rate_tuner.state_dict()
             self._rate_tuner_hook.remove()
@@ -95,11 +130,15 @@ class LightningMixin:
         state = self._rate_tuner.state_dict() if self._rate_tuner else self._rate_tuner_state
         if state is not None:
             checkpoint[_KEY] = state
+        state = self.sparsifier.state_dict() if self._sparsifier_hook else self._sparsifier_state
+        if state is not None:
+            checkpoint[_SPARSIFIER_KEY] = state
         super().on_save_checkpoint(checkpoint)  # type: ignore[misc]
 
     def on_load_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
         self._end_tuning()
         self._rate_tuner_state = checkpoint.get(_KEY)
+        self._sparsifier_state = checkpoint.get(_SPARSIFIER_KEY)
         super().on_load_checkpoint(checkpoint)  # type: ignore[misc]
 
     def on_fit_start(self: Any) -> None:

@@ -16,10 +16,12 @@ from lbd._layers.attention import AttentionDropout
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.variational import VariationalLayer, variational_layers
 from lbd._objective.arm import UNBIASED, check_every
+from lbd._objective.kl import partial_kl
 from lbd.integrations import _example_losses
 from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import learnable_layers, rate_logs
 from lbd.integrations._trainer_private import HookedTrainer, transformers
+from lbd.integrations._trainer_sparsifying import Sparsifying
 from lbd.integrations._trainer_tuning import Replay, Tuning
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
@@ -49,6 +51,10 @@ class Trainer(HookedTrainer):
         per_example: Judge each mask by its own example's loss. Pass False if examples interact.
         kl_weight: The KL term's factor in the loss. The default is one over the number of training
             examples; for a mean over tokens, one over their number is the variational objective.
+        kl_warm_up: The share of the steps over which variational layers' KL rises to that weight.
+        keep: The share of the variational layers' weights to end with. A :class:`lbd.Sparsifier`
+            then gives their KL its weight, and is kept in checkpoints.
+        sparsifier_options: Other keywords for that Sparsifier.
         held_out: A dataset that is not trained on. A :class:`lbd.RateTuner` then fits the drop
             rates on it, in place of the training loss, and is kept in checkpoints.
         tuner_options: Keywords for that tuner. It tunes for ``eval()``, unless these have
@@ -65,6 +71,9 @@ class Trainer(HookedTrainer):
         every: int = 1,
         per_example: bool = True,
         kl_weight: float | None = None,
+        kl_warm_up: float = 0.15,
+        keep: float | None = None,
+        sparsifier_options: Mapping[str, Any] | None = None,
         held_out: Any = None,
         tuner_options: Mapping[str, Any] | None = None,
         rate_schedule: str | os.PathLike[str] | None = None,
@@ -77,9 +86,12 @@ class Trainer(HookedTrainer):
         check_every(every)
         if every > 1 and estimator == "one-pass":
             raise ValueError('"one-pass" has no extra pass. Leave out every, or pass "flip".')
-        for name, value in (("rate_lr", rate_lr), ("kl_weight", kl_weight or 0)):
+        factors = {"rate_lr": rate_lr, "kl_weight": kl_weight or 0, "kl_warm_up": kl_warm_up}
+        for name, value in factors.items():
             if not check_number(name, value) >= 0:
                 raise ValueError(f"{name} must not be negative, but got {value}. Leave it out.")
+        if keep is None and sparsifier_options:
+            raise ValueError("sparsifier_options has no Sparsifier to go to. Pass keep too.")
         if held_out is None and tuner_options:
             raise ValueError("tuner_options has no tuner to go to. Pass held_out too.")
         if held_out is not None and rate_schedule is not None:
@@ -91,8 +103,9 @@ class Trainer(HookedTrainer):
             )
         super().__init__(*args, **kwargs)
         self.rate_lr, self.estimator, self.every = rate_lr, estimator, every
-        self.per_example, self.kl_weight = per_example, kl_weight
-        self._kl_share, self._noise = 0.0, _example_losses.GaussianNoise()
+        self.per_example, self.kl_weight, self.kl_warm_up = per_example, kl_weight, kl_warm_up
+        self._batch_share = 0.0  # Of the optimiser step's loss.
+        self._noise = _example_losses.GaussianNoise()
         self._proportion_checks, self._proportion_held = Readback(), False
         if not any(
             isinstance(m, BernoulliDropout | VariationalLayer) for m in self.model.modules()
@@ -113,8 +126,11 @@ class Trainer(HookedTrainer):
             self._tuning = Tuning(self, held_out, tuner_options or {})
         elif rate_schedule is not None:
             self._tuning = Replay(self, rate_schedule)
-        if self._tuning is not None:
-            self.callback_handler.callbacks.insert(0, self._tuning)  # Others then see its step.
+        self._sparsifying = None
+        if keep is not None:
+            self._sparsifying = Sparsifying(self, {"keep": keep, **(sparsifier_options or {})})
+        self._helpers = [own for own in (self._tuning, self._sparsifying) if own is not None]
+        self.callback_handler.callbacks[:0] = self._helpers  # Others then see their steps.
 
     @property
     def tuner(self) -> lbd.RateTuner | None:
@@ -201,12 +217,25 @@ class Trainer(HookedTrainer):
             loss, outputs = super().compute_loss(model, dict(inputs), True, **kwargs)
             if tuning is not None:
                 tuning.after_forward(inputs, outputs)
-        if self._kl_share:
-            loss = loss + self._kl_share * lbd.kl_divergence(self.model)
+        if self._batch_share:
+            loss = loss + self._batch_share * self._penalty()
         return (loss, outputs) if return_outputs else loss
 
+    def _penalty(self) -> Tensor | float:
+        weight, total = self._kl_weight(), 0.0
+        if weight:
+            total = weight * partial_kl(self.model, of_weights=False)  # type: ignore[assignment]
+        if self._sparsifying is not None:
+            return total + self._sparsifying.sparsifier.penalty()
+        if not weight:
+            return total
+        steps = self.kl_warm_up * self.state.max_steps
+        warmth = min(self.state.global_step / steps, 1) if steps else 1
+        return total + warmth * weight * partial_kl(self.model, of_weights=True)
+
     def _kl_weight(self) -> float:
-        if self._tuning is not None and not variational_layers(self.model):
+        of_rates = self._tuning is None and learnable_layers(self.model)
+        if not of_rates and (self._sparsifying is not None or not variational_layers(self.model)):
             return 0.0
         if self.kl_weight is not None or not self._rates():
             return self.kl_weight or 0.0
@@ -226,7 +255,7 @@ class Trainer(HookedTrainer):
             counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
             done = counted or self.compute_loss_func is not None
         batches = self.current_gradient_accumulation_steps if done else 1
-        self._kl_share = self._kl_weight() / batches
+        self._batch_share = 1 / batches
         return super().training_step(model, inputs, num_items_in_batch)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -263,12 +292,12 @@ class Trainer(HookedTrainer):
             lbd.load_conversion(self.model, path)
 
     def _after_saving_optimizer(self, folder: str) -> None:
-        if self._tuning is not None and self.args.should_save:
-            self._tuning.save(folder)
+        for helper in self._helpers if self.args.should_save else ():
+            helper.save(folder)
 
     def _after_loading_optimizer(self, folder: str | None) -> None:
-        if self._tuning is not None:
-            self._tuning.resume_from = folder
+        for helper in self._helpers:
+            helper.resume_from = folder
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):

@@ -1,0 +1,68 @@
+"""What torch's functions do to units, by the names under which a function mode sees them."""
+
+import functools
+from typing import Any
+
+import torch
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# In eval(), these give their first argument's values.
+SAME = _words(
+    "alpha_dropout bfloat16 clone contiguous cpu cuda data detach double dropout dropout1d "
+    "dropout2d dropout3d feature_alpha_dropout float half to type type_as"
+)
+# These only move their first argument's elements.
+MOVES = _words(
+    "T __getitem__ cat channel_shuffle chunk concat concatenate expand expand_as flatten flip "
+    "index_select mT movedim narrow permute pixel_shuffle pixel_unshuffle repeat repeat_interleave "
+    "reshape reshape_as roll select split squeeze stack swapaxes t tensor_split tile transpose "
+    "unbind unflatten unsqueeze view view_as"
+)
+RESHAPES = {"view": torch.Tensor.reshape, "view_as": torch.Tensor.reshape_as}
+# These work on each channel of an (N, C, ...) tensor apart.
+SPATIAL = _words("interpolate pad") | {
+    f"{adaptive}{kind}_pool{rank}d"
+    for adaptive in ("", "adaptive_")
+    for kind in ("avg", "max")
+    for rank in (1, 2, 3)
+}
+REDUCTIONS = _words("amax amin mean sum")
+SOFTMAXES = _words("log_softmax softmax")
+PRODUCTS = _words("__matmul__ bmm matmul mm")
+MULTIPLICATIONS = _words("__imul__ __mul__ __rmul__ mul mul_ multiply")
+# These read only a tensor's shape, type or place.
+BLIND = _words(
+    "empty_like full_like new new_empty new_full new_ones new_tensor new_zeros ones_like zeros_like"
+)
+# These return no tensor, and yet use values.
+ESCAPES = _words("__array__ __bool__ __float__ __int__ __setitem__ item numpy tolist")
+_POINTWISE = _words(
+    "celu elu gelu hardsigmoid hardswish hardtanh leaky_relu log_sigmoid masked_fill mish relu6 "
+    "selu softplus softsign truediv"
+)
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    bare = name.strip("_")
+    operators = [bare, bare[1:]] if name[:3] in ("__i", "__r") else [bare]
+    if any(own in _POINTWISE for own in operators):
+        return True
+    if bare in ("max", "min"):  # Only some of their forms are.
+        return False
+    packets = (getattr(torch.ops.aten, own, None) for own in operators)
+    return any(
+        torch.Tag.pointwise in getattr(packet, overload).tags
+        for packet in packets
+        if hasattr(packet, "overloads")
+        for overload in packet.overloads()  # type: ignore[union-attr]
+    )

@@ -1,0 +1,1 @@
+"""Training variational layers down to a size that the user names."""

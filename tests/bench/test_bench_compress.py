@@ -1,0 +1,39 @@
+"""The comparison of the Sparsifier with magnitude and Taylor pruning."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from bench.__main__ import main
+from bench.compress.peers import Peer
+from lbd._sparsifying.schedule import Schedule
+from tests.bench import datasets_on_disk as disk
+
+
+@pytest.mark.slow
+def test_every_method_lands_on_the_size(tmp_path):
+    disk.trec(tmp_path / "trec")
+    disk.cifar10(tmp_path / "cifar10", "binary")
+    command = ["compress", "--data", str(tmp_path), "--out", str(tmp_path), "--preset", "smoke"]
+    assert main([*command, "--only", "ResNet", "MiniLM"]) == 0
+    for task in json.loads((tmp_path / "compress.json").read_text())["tasks"].values():
+        dense, *rows = task["rows"]
+        assert [row["method"] for row in rows] == ["Sparsifier", "Magnitude", "Taylor"]
+        for row in rows:
+            assert row["runs"][0]["kept"] == pytest.approx(row["keep"], rel=0.05)
+            assert row["runs"][0]["parameters"] < dense["runs"][0]["parameters"]
+
+
+@pytest.mark.parametrize(("name", "stays"), [("Magnitude", [1, 1, 0, 0]), ("Taylor", [0, 1, 1, 0])])
+def test_each_peer_keeps_what_its_score_prefers(name, stays):
+    model, x = nn.Sequential(nn.Linear(1, 4), nn.ReLU(), nn.Linear(4, 1)), torch.ones(3, 1)
+    model[0].weight.data[:, 0] = torch.tensor([-9.0, 3, 2, 1])  # The largest is never active.
+    model[0].bias.data.zero_()
+    model[2].weight.data.fill_(1)
+    peer = Peer(name, model, [model[0]], x, Schedule(0.5, 1))
+    model(x).sum().backward()
+    peer.before_update()
+    peer.step()
+    assert model[2].weight.tolist() == [stays]
