@@ -53,7 +53,9 @@ def main() -> None:
         save_strategy="no",
         dataloader_pin_memory=torch.cuda.is_available(),
     )
-    Trainer(model, arguments, train_dataset=examples[:split], held_out=examples[split:]).train()
+    trainer = Trainer(model, arguments, train_dataset=examples[:split], held_out=examples[split:])
+    trainer.train()
+    print(trainer.tuner and trainer.tuner.report())
 
     model.save_pretrained(options.out / "resumable")  # With lbd.pt, which has each rate.
     print(*lbd.revert(model).notes, sep="\n")
