@@ -23,7 +23,7 @@ class Task(NamedTuple):
     schedule: Schedule
     rates: tuple[float, ...]
     default: float = 0.1  # The rate that the model's library gives it.
-    development: bool = True  # The tuner's defaults were chosen on it.
+    development: bool = True  # The tuner's rule was developed on it.
     tiny: bool = False  # It is cheap enough to score with masks too, beside other ways to learn.
     smoke: bool = False
 

@@ -16,8 +16,10 @@ _FULL = 0.1  # The imbalance, in nats, that moves the rate at full speed.
 _DOWN = 0.2  # An imbalance below zero counts for this much.
 _PRICE = 0.5
 _DOUBT = 1.0  # Standard errors.
-_EQUALISE, _WIDEST = 1.2, 1.5
-_LOWEST, _HIGHEST, _CEILING = 0.001, 0.8, 0.95
+# How strongly, and how far at most, groups' logits part. Kinds of site gained nothing from more.
+_PARTING = {"kinds": (0.4, 0.4), "layers": (1.2, 1.5)}
+# The shared rate's range, and any one layer's limit. A net that memorises at any rate gets there.
+_LOWEST, _HIGHEST, _CEILING = 0.001, 0.6, 0.7
 
 
 class Evidence(NamedTuple):
@@ -62,7 +64,7 @@ class Balance:
     """Raises the rates until the noisy training loss is as high as the held-out loss in eval().
 
     Training then faces about as much doubt as new data will bring. Noise has a price too: what it
-    adds to the held-out loss. A part of that is allowed as a gap, which stops the rate where a net
+    adds to the held-out loss. A part of that is allowed as a gap, which slows the rise where a net
     memorises at any rate. Groups of sites that the loss feels less get more of the noise.
     """
 
@@ -89,12 +91,13 @@ class Balance:
         new = min(max(new, min(_LOWEST, rate)), max(_HIGHEST, rate))
         return logit_of(new) - logit if imbalance and 0 < new < 1 else 0.0
 
-    def _part(self, members: Sequence[Sequence[int]], steps: float) -> list[float]:
+    def _part(self, members: Sequence[Sequence[int]], steps: float, per_layer: bool) -> list[float]:
         """Return how far each group's logits move from the others'."""
         if len(members) < 2 or not all(felt.weight for felt in self.felt):
             return [0.0] * len(members)
         centre = statistics.fmean(felt.mean for felt in self.felt)
-        aims = [min(max(_EQUALISE * (f.mean - centre), -_WIDEST), _WIDEST) for f in self.felt]
+        strength, widest = _PARTING["layers" if per_layer else "kinds"]
+        aims = [min(max(strength * (f.mean - centre), -widest), widest) for f in self.felt]
         pace = min(steps / (3 * _MEMORY), 1)
         moves = [pace * (aim - offset) for aim, offset in zip(aims, self.offsets, strict=True)]
         self.offsets = [offset + move for offset, move in zip(self.offsets, moves, strict=True)]
@@ -108,6 +111,7 @@ class Balance:
         training_loss: float,
         steps: tuple[int, int],
         lr: float,
+        per_layer: bool,
     ) -> list[float]:
         """Return the new logits. ``steps`` are those since the last update, and those in all."""
         if len(self.felt) != len(members):
@@ -128,7 +132,7 @@ class Balance:
         pairs = zip(members, self.offsets, strict=True)
         shared = (sum(logits) - sum(len(own) * offset for own, offset in pairs)) / len(logits)
         shift, moved = self._shift(shared, elapsed), list(logits)
-        for own, move in zip(members, self._part(members, elapsed), strict=True):
+        for own, move in zip(members, self._part(members, elapsed, per_layer), strict=True):
             for i in own:
                 moved[i] = max(logits[i] + shift + move, min(logit_of(_CEILING), logits[i]))
         return moved

@@ -275,7 +275,9 @@ class RateTuner:
         if group is None and felt <= _UNFELT * math.sqrt(odds):
             return "noise unfelt", logits
         steps = min(self._every or own.every or 1, own.steps + 1), own.steps + 1
-        return "used", rule.update(logits, members, evidence, trained, steps, self._lr)
+        return "used", rule.update(
+            logits, members, evidence, trained, steps, self._lr, self._per_layer
+        )
 
     def _gradients(self) -> Tensor:
         return self._passes.gradients(self._masks, self._examples)
