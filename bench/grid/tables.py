@@ -94,7 +94,7 @@ def render(results: Results, seconds: dict[str, dict[str, float]]) -> str:
         "# One tuned run against a grid search\n\nThe grid's column has its own score. The others "
         "have their difference from it, seed by seed: the mean and its standard error, over "
         f"{' or '.join(map(str, counts))} seeds. Each search picks its run by the same score on "
-        "validation data. The tuner's rule was developed without the tasks marked as checked later, "
-        "but two of its limits were then set with those in view."
+        "validation data. The tuner's rule was developed without the tasks marked as checked "
+        "later, but two of its limits were then set with those in view."
     )
     return "\n\n".join([introduction, *(f"## {key}\n\n{text}" for key, text in sections.items())])

@@ -74,7 +74,14 @@ def test_a_net_that_overfits_gets_more_dropout_and_a_better_score():
     )
     assert row.last > 0.5
     assert report.learned
-    assert "overfits" in str(report)
+    assert "overfit" in report.verdict
+    assert ("the tuner's limit" in report.verdict) == (row.last > 0.58)
+
+
+def test_the_report_says_when_the_rate_has_reached_its_limit():
+    report = tuned(mlp(0.5), noisy_labels(32, 0), 200).report()
+    assert report.rows[0].last == pytest.approx(0.6)
+    assert "which is the tuner's limit" in report.verdict
 
 
 def test_a_net_that_underfits_loses_its_dropout():

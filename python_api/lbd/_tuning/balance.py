@@ -19,7 +19,7 @@ _DOUBT = 1.0  # Standard errors.
 # How strongly, and how far at most, groups' logits part. Kinds of site gained nothing from more.
 _PARTING = {"kinds": (0.4, 0.4), "layers": (1.2, 1.5)}
 # The shared rate's range, and any one layer's limit. A net that memorises at any rate gets there.
-_LOWEST, _HIGHEST, _CEILING = 0.001, 0.6, 0.7
+_LOWEST, HIGHEST, _CEILING = 0.001, 0.6, 0.7
 
 
 class Evidence(NamedTuple):
@@ -88,7 +88,7 @@ class Balance:
         rate = rate_of(logit)
         angle = math.asin(math.sqrt(rate)) + _SPEED * steps * min(max(imbalance / _FULL, -1), 1)
         new = math.sin(min(max(angle, 0), math.pi / 2)) ** 2
-        new = min(max(new, min(_LOWEST, rate)), max(_HIGHEST, rate))
+        new = min(max(new, min(_LOWEST, rate)), max(HIGHEST, rate))
         return logit_of(new) - logit if imbalance and 0 < new < 1 else 0.0
 
     def _part(self, members: Sequence[Sequence[int]], steps: float, per_layer: bool) -> list[float]:

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lbd._tuning.balance import Balance, members_of
+from lbd._tuning.balance import HIGHEST, Balance, members_of
 from lbd._tuning.progress import Progress
 from lbd._tuning.rule import rate_of
 
@@ -68,6 +68,11 @@ def _verdict(progress: Progress, mean: Row) -> tuple[bool, str]:
         return True, (
             f"The data lowered the mean rate {change}. The model does not overfit, so dropout has "
             "little or nothing to give here."
+        )
+    if mean.last > max(mean.first + _MOVED, HIGHEST - _MOVED):
+        return True, (
+            f"The data raised the mean rate {change}, which is the tuner's limit. The model may "
+            "overfit at any rate, so compare this run with one at a lower, fixed rate."
         )
     if mean.last > mean.first + _MOVED:
         return True, f"The data raised the mean rate {change}, since the model overfits with less."
