@@ -225,3 +225,22 @@ def test_the_trainers_kl_warms_up(tmp_path):
     without = losses(kl_weight=0)
     shares = (losses(kl_warm_up=0.5) - without) / (losses(kl_warm_up=0) - without)
     assert shares.tolist() == pytest.approx([0, 0.5, 1, 1], abs=1e-3)
+
+
+@either_kind
+@pytest.mark.filterwarnings("error")
+def test_a_fused_optimiser_is_not_taken_for_one_that_lacks_the_variances(groups):
+    model, _, sparsifier = start(groups)
+    train(model, torch.optim.Adam(lbd.param_groups(model), fused=True), sparsifier, 70)
+    assert lbd.sparsity(model) == pytest.approx(0.9, abs=0.01)
+
+
+def test_a_converted_groups_penalty_is_in_proportion_to_its_kl():
+    model, _, sparsifier = start(True)
+    rates = lbd.param_groups(model)[1]["params"]
+    assert all((rate == rate[:, :1]).all() for rate in rates)
+    penalty, kl = sparsifier.penalty(), lbd.kl_divergence(model)
+    leaves = [*rates, model[0].weight]
+    pairs = zip(*(torch.autograd.grad(x.log(), leaves) for x in (penalty, kl)), strict=True)
+    for ours, expected in pairs:
+        torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-9)

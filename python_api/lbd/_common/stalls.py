@@ -51,6 +51,10 @@ def warn_if_frozen(model: nn.Module) -> None:
         )
 
 
+def _some_of(rate: torch.Tensor) -> torch.Tensor:
+    return rate.detach().flatten()[:256]
+
+
 class _Watch:
     """Torch counts the writes to each tensor, which shows what an optimiser has updated."""
 
@@ -58,7 +62,10 @@ class _Watch:
         rates = {m: x for m, x in _rates(modules).items() if x.requires_grad}
         own = set(rates.values())
         self.weights = [x for x in model.parameters() if x.requires_grad and x not in own][-4:]
-        self.rates = [(name_in(model, m), x, torch_private.version_of(x)) for m, x in rates.items()]
+        self.rates = [
+            (name_in(model, m), x, torch_private.version_of(x), _some_of(x).clone())
+            for m, x in rates.items()
+        ]
         self.writes, self.updates = self._weight_writes(), 0
 
     def _weight_writes(self) -> int:
@@ -69,8 +76,10 @@ class _Watch:
         self.updates, self.writes = self.updates + (writes != self.writes), writes
         if self.updates < _PATIENCE:
             return False
-        for name, rate, start in self.rates:
-            if rate.grad is not None and torch_private.version_of(rate) == start:
+        for name, rate, version, start in self.rates:
+            unwritten = rate.grad is not None and torch_private.version_of(rate) == version
+            # A fused optimiser's writes are not counted, but a Sparsifier's to the weights are.
+            if unwritten and torch.equal(_some_of(rate), start.to(rate)):
                 warnings.warn(
                     f"The weights have had {_PATIENCE} updates, and the rate of {name} none, so "
                     "it seems not to be in the optimiser. Build that after lbd.convert, from "

@@ -14,7 +14,7 @@ from lbd._common.modules import NARROW, check_number, forgive_missing, warn_narr
 from lbd._common.stalls import warn_under_stock_trainer
 from lbd._layers.loading import StartsAfterMeta
 from lbd._layers.symbolic import record_call
-from lbd_kernels import sample, torch_private, variational_linear
+from lbd_kernels import group_norms, sample, torch_private, variational_linear
 
 
 def check_threshold(value: Any) -> float:
@@ -91,7 +91,12 @@ class VariationalLayer(StartsAfterMeta):
     def _start_unpruned(self) -> None:
         """Give the weights their starting variance, or less where that would prune one."""
         weight, start = self.weight.detach().to(self.log_sigma2.dtype), self._init_log_sigma2
-        log_sigma2 = (2 * weight.abs().log() + min(self._threshold - 1, 200)).clamp(-80, start)
+        size = weight.abs()
+        if self.group_sparsity:  # A group's weights start with one variance.
+            size = torch.empty_like(size).copy_(
+                size.square().mean(self._within(size), keepdim=True).sqrt()
+            )
+        log_sigma2 = (2 * size.log() + min(self._threshold - 1, 200)).clamp(-80, start)
         if not self.group_sparsity:  # A zero is the same pruned or not.
             log_sigma2 = log_sigma2.masked_fill(weight == 0, start)
         if self.log_sigma2.is_meta and not weight.is_meta:
@@ -117,14 +122,29 @@ class VariationalLayer(StartsAfterMeta):
 
     def _signal_and_log_noise(self, weight: Tensor, log_sigma2: Tensor) -> tuple[Tensor, Tensor]:
         """Return the size of each relevance's weights, and the log of their summed variance."""
-        weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
         if not self.group_sparsity:
-            return weight.abs(), log_sigma2
-        within = tuple(d for d in range(weight.dim()) if d != self._output_dim)
-        return (
-            torch.linalg.vector_norm(weight, dim=within, keepdim=True),
-            log_sigma2.logsumexp(within, keepdim=True),
-        )
+            return self._signal(weight), log_sigma2
+        within = self._within(weight)
+        if not weight.numel():
+            return self._signal(weight), log_sigma2.logsumexp(within, keepdim=True)
+        # This is logsumexp, whose own backward would compute the exponentials again.
+        most = log_sigma2.detach().amax(within, keepdim=True).nan_to_num()
+        total = (log_sigma2 - most).exp_().sum(within, keepdim=True)
+        return self._signal(weight), total.log() + most
+
+    def _signal(self, weight: Tensor) -> Tensor:
+        weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
+        return group_norms(weight, self._within(weight)) if self.group_sparsity else weight.abs()
+
+    def _within(self, weight: Tensor) -> tuple[int, ...]:
+        """Return the dimensions along which a group's weights lie."""
+        return tuple(d for d in range(weight.dim()) if d != self._output_dim)
+
+    def _mean_log_sigma2(self, log_sigma2: Tensor) -> Tensor:
+        """For each group. The backward of mean() would write a tensor of the weight's size."""
+        within = self._within(log_sigma2)
+        size = math.prod([log_sigma2.shape[d] for d in within])
+        return log_sigma2.sum(within, keepdim=True) / max(size, 1)
 
     def _log_alpha(self, weight: Tensor, log_sigma2: Tensor) -> Tensor:
         signal, log_noise = self._signal_and_log_noise(weight, log_sigma2)
@@ -175,9 +195,11 @@ class VariationalLayer(StartsAfterMeta):
 
     def _group_variance(self, squares: Tensor, mean: Tensor) -> Tensor:
         """A group's weights share one variance, so its noise needs only the input's norm."""
-        within = [d for d in range(self.log_sigma2.dim()) if d != self._output_dim]
-        shared = self.log_sigma2.mean(within).exp().to(squares.dtype)
-        return self._summed(squares, mean) * shared.view(-1, *[1] * (len(within) - 1))
+        shared = self._mean_log_sigma2(self.log_sigma2).exp().to(squares.dtype)
+        summed, channel = self._summed(squares, mean), 1 - shared.dim()
+        if mean.stride(channel) == 1:  # In the mean's order in memory, it needs no copy.
+            return (summed.movedim(channel, -1) * shared.view(-1)).movedim(-1, channel)
+        return summed * shared.view(-1, *[1] * (shared.dim() - 2))
 
     def _summed(self, squares: Tensor, mean: Tensor) -> Tensor:
         """Return the sum of what each output reads, in a shape that broadcasts against it."""

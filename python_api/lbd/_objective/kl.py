@@ -87,12 +87,16 @@ def kl_divergence(
     return _total(terms)
 
 
-def partial_kl(model: nn.Module, *, of_weights: bool) -> Tensor | float:
-    """Return only the variational layers' share of the KL, or only the drop rates'."""
+def partial_kl(model: nn.Module, *, of_weights: bool, tied: bool = False) -> Tensor | float:
+    """Return only the variational layers' share of the KL, or only the drop rates'.
+
+    ``tied`` takes each group's variances to be equal, as its noise does. That is quicker, and
+    gives the same result unless a checkpoint has made them unequal.
+    """
     modules = all_modules(model)
     watch_optimiser(model, modules)
     if of_weights:
-        parts = _variational_terms(variational_layers(model, modules), KL_CONSTANTS["2016"])
+        parts = _variational_terms(variational_layers(model, modules), KL_CONSTANTS["2016"], tied)
     else:
         parts = _rate_terms(model, [m for m in modules if isinstance(m, BernoulliDropout)])
     terms = _terms(parts)
@@ -120,14 +124,16 @@ def _own_part(layer: VariationalLayer) -> tuple[Tensor, Tensor, Any]:
     return whole(weight), whole(log_sigma2), None
 
 
-def _variational_terms(layers: Sequence[VariationalLayer], constants: Constants) -> list[_Part]:
+def _variational_terms(
+    layers: Sequence[VariationalLayer], constants: Constants, tied: bool = False
+) -> list[_Part]:
     """Weights that are sharded alike go to the kernel together, which takes a few launches."""
     parts: list[_Part] = []
     batches: dict[object, tuple[list[tuple[Tensor, Tensor]], Any]] = {}
     for layer in layers:
         weight, log_sigma2, sharded = _own_part(layer)
         if layer.group_sparsity:
-            parts.append((_group_term(layer, weight, log_sigma2, constants), sharded))
+            parts.append((_group_term(layer, weight, log_sigma2, constants, tied), sharded))
         else:
             kind = None if sharded is None else (sharded.device_mesh, sharded.placements)
             batches.setdefault(kind, ([], sharded))[0].append((weight, log_sigma2))
@@ -137,14 +143,19 @@ def _variational_terms(layers: Sequence[VariationalLayer], constants: Constants)
 
 
 def _group_term(
-    layer: VariationalLayer, weight: Tensor, log_sigma2: Tensor, constants: Constants
+    layer: VariationalLayer, weight: Tensor, log_sigma2: Tensor, constants: Constants, tied: bool
 ) -> Tensor:
     # From a prior of variance mean(weight^2 + sigma^2), a group's n weights diverge by
     # n / 2 * (log(1 + 1 / alpha) + log mean sigma^2 - mean log sigma^2).
-    signal, log_noise = layer._signal_and_log_noise(weight, log_sigma2)
-    n = math.prod([size for d, size in enumerate(weight.shape) if d != layer._output_dim])
-    unevenness = (log_noise - math.log(max(n, 1)) - log_sigma2).sum() / 2
-    return n * variational_kl([(signal, log_noise)], (0.0, *constants[1:]))[0] + unevenness
+    n = math.prod([weight.shape[d] for d in layer._within(weight)])
+    if_even = layer._mean_log_sigma2(log_sigma2) + math.log(max(n, 1))
+    signal, log_noise = (
+        (layer._signal(weight), if_even)
+        if tied
+        else layer._signal_and_log_noise(weight, log_sigma2)
+    )
+    kl = variational_kl([(signal, log_noise)], (0.0, *constants[1:]))[0]
+    return n * (kl if tied else kl + (log_noise - if_even).sum() / 2)
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -53,8 +53,7 @@ def _check(model: nn.Module, keep: float) -> list[VariationalLayer]:
 def _unmask(layer: VariationalLayer) -> None:
     """Lower any variance at which the layer's threshold would prune what the Sparsifier kept."""
     excess = (layer.log_alpha - min(layer.threshold - 0.5, 200)).clamp(min=0)
-    signal, _ = layer._signal_and_log_noise(layer.weight, layer.log_sigma2)
-    layer.log_sigma2.sub_(excess.masked_fill(signal == 0, 0)).clamp_(min=-80)
+    layer.log_sigma2.sub_(excess.masked_fill(layer._signal(layer.weight) == 0, 0)).clamp_(min=-80)
 
 
 class Sparsifier:
@@ -151,9 +150,8 @@ class Sparsifier:
         weights = sum(layer.weight.numel() for layer in self._layers)
         left = weights * self._schedule.share(self._steps) ** _EARLY * self._keep ** (1 - _EARLY)
         warmth = min((self._steps + 1) / (_WARM_UP * self._total), 1)
-        return torch.as_tensor(partial_kl(self._model, of_weights=True)) * (
-            warmth * 2 * _NOISE / left
-        )
+        kl = torch.as_tensor(partial_kl(self._model, of_weights=True, tied=True))
+        return kl * (warmth * 2 * _NOISE / left)
 
     @torch.no_grad()
     def step(self) -> None:
