@@ -20,7 +20,7 @@ from torch import Tensor
 
 
 class Layout(NamedTuple):
-    """The numbers above, in the order of ``csrc/common/layout.h``, and the same by dimension."""
+    """The six integers of ``csrc/common/layout.h``, in its order, and the tensor's shape."""
 
     numel: int
     features: int

@@ -74,8 +74,9 @@ def _draw_cpu_key() -> Key:
 
 @contextmanager
 def one_cpu_key() -> Iterator[None]:
-    """Give this thread's eager calls on the CPU one key, which rewinding the generator would do
-    only if no other thread drew from it.
+    """Give all of this thread's eager CPU calls the same key.
+
+    Rewinding the generator would do the same, but only if no other thread drew from it.
     """
     _draw_cpu_key()
     parts = _scratch.parts

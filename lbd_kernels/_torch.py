@@ -82,7 +82,7 @@ def in_backward() -> bool:
 
 
 def has_process_group() -> bool:
-    """As ``torch.distributed.is_initialized()``, in a quarter of the time."""
+    """As ``torch.distributed.is_initialized()``, but four times faster."""
     return _c10d is not None and _c10d._world.default_pg is not None
 
 

@@ -21,7 +21,7 @@ LBD_INLINE T mask(T u, T keep, T scale) {
   return u >= keep ? T{} : scale;
 }
 
-// Beside Philox a CPU's divider is idle, so dividing costs about what a table of scales would.
+// Philox leaves a CPU's divider idle, so dividing costs no more than a table of scales would.
 template <class T>
 LBD_INLINE T mask(T u, T keep) {
   return mask(u, keep, 1.0f / keep);

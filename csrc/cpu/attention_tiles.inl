@@ -173,7 +173,8 @@ struct Tiles {
   }
 
   bool read_mask() {
-    // Models hide a key by adding the lowest float. That leaves it a weight only if all are so.
+    // Models hide a key by adding the lowest float. It then has no weight, unless all keys are
+    // hidden.
     bool seen = true;
     for (int64_t q = 0; q < query_count; ++q) seen &= largest[q] > -1e20f;
     const float floor = seen ? -1e30f : -kInfinity;

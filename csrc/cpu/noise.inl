@@ -32,7 +32,7 @@ struct Prefetch {
 
 // Fills bits with the draws of entries [first, first + n), in whole batches. first is a multiple
 // of kBatch. Philox needs only the ALUs, so n floats from each address are prefetched between its
-// rounds. In bursts between batches, that made a 64 MB backward take a twelfth longer on Zen 3.
+// rounds. Prefetching in bursts between batches made a 64 MB backward 8% slower on Zen 3.
 template <size_t kStreams = 0>
 LBD_NOINLINE void draw(uint64_t key, int64_t first, int64_t n, uint16_t* bits,
                        const std::array<uintptr_t, kStreams> ahead = {}) {

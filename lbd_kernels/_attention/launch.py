@@ -15,7 +15,7 @@ from lbd_kernels.reference.attention import add_up_heads
 
 
 def new_like(tensor: Tensor, heads: int, width: int, dtype: torch.dtype) -> Tensor:
-    """Models split their heads off by a view. Keeping that order lets them join them by one."""
+    """Return an empty tensor in the same memory order, so the model can merge heads by a view."""
     batch, _, length, _ = tensor.shape
     by_batch, by_head, by_row, _ = tensor.stride()
     if by_head >= by_row:

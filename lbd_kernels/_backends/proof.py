@@ -185,7 +185,8 @@ def run(
         return place(operand) if isinstance(operand, Tensor) else operand
 
     kernel = getattr(backend, trial.op)(trial.form, trial.variant)
-    if trial.form.device.type == "cuda":  # A kernel's first launch goes another way than the rest.
+    # Run twice: a kernel's first launch uses other code than later ones.
+    if trial.form.device.type == "cuda":
         kernel(*map(placed, given))
         outputs.clear()
     kernel(*map(placed, given))
@@ -216,6 +217,6 @@ def fault(backend: Backend, trial: Trial) -> str | None:
     try:
         return _difference(backend, trial)
     except torch.OutOfMemoryError:
-        raise  # That is no verdict on the kernel.
+        raise  # That does not show the kernel to be wrong.
     except Exception as error:  # Compilers and drivers fail in many ways.
         return f"{type(error).__name__}: {error}"

@@ -157,7 +157,7 @@ class _Final(Function):
 
 
 def final(gradient: Any, *sources: Any) -> Tensor:
-    """Return a logit's gradient under ``create_graph``: usable, but an error to differentiate."""
+    """Wrap a logit's gradient for ``create_graph``, so that differentiating it raises."""
     return _Final.apply(gradient, *sources)
 
 

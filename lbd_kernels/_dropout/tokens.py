@@ -28,7 +28,7 @@ _SPLIT = 2**24
 
 class Recipient(NamedTuple):
     token: Tensor
-    shared: bool = False  # Each entry answers for the whole batch's loss.
+    shared: bool = False  # Each mask entry is credited with the whole batch's loss.
 
 
 def token_shape(rows: int, estimator: str, compiled: bool) -> tuple[int, ...]:
@@ -65,7 +65,7 @@ def was_delivered(grad_token: Tensor) -> Tensor:
 
 
 def _spread(gap: Tensor, rows: int, shared: bool) -> Tensor:
-    """Return the gap that each of a mask's rows answers for."""
+    """Return, for each row of a mask, the change in the loss that it is credited with."""
     if not shared:
         if gap.shape == (rows,):
             return gap
@@ -79,7 +79,8 @@ class _AttachGap(Function):
     def forward(
         ctx: Any, loss: Tensor, gap: Tensor, notes: Tensor | None, addresses: Any, *tokens: Tensor
     ) -> Tensor:
-        ctx.gap, ctx.notes, ctx.addresses = gap, notes, addresses  # Where no hook can round them.
+        # Kept on ctx, where no saved-tensor hook can round them.
+        ctx.gap, ctx.notes, ctx.addresses = gap, notes, addresses
         return loss.clone()  # Not a view, so that the caller may write `loss += ...`.
 
     @staticmethod

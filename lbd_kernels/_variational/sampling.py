@@ -70,7 +70,7 @@ _cached_plan = functools.lru_cache(maxsize=4096)(Plan)
 
 
 def plan_for(mean: Tensor, variance: Tensor, way: str = DIRECT, strides: Any = None) -> Plan:
-    """Only the direct route is sure to have sizes that are numbers, which a cache needs."""
+    """Return a plan. Only the direct route's is cached: other routes may have symbolic sizes."""
     description = mean.shape, strides or mean.stride(), mean.device, mean.dtype, variance.dtype
     return (_cached_plan if way == DIRECT else Plan)(choice.chosen, *description)
 

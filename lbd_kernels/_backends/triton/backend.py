@@ -194,7 +194,8 @@ class TritonBackend:
         launches, blocks = [], 0
         for i in range(0, len(form.sizes), tiling.KL_TENSORS):
             sizes = form.sizes[i : i + tiling.KL_TENSORS]
-            steps = min(tiling.power_of_two(len(sizes)), 8)  # To pay for finding its tensor.
+            # Enough work to outweigh each program's search for its tensor.
+            steps = min(tiling.power_of_two(len(sizes)), 8)
             *firsts, programs = itertools.accumulate(
                 [cdiv(n, steps * TILE) for n in sizes], initial=0
             )

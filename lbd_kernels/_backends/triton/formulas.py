@@ -14,7 +14,7 @@ IDENTITY, RELU, GELU = map(tl.constexpr, ACTIVATIONS.values())
 
 @triton.jit
 def philox(key: tl.tensor, counter: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The words of tl.randint4x. That multiplies twice for the two halves of each product."""
+    """Return the words of tl.randint4x, with one wide multiplication where that uses two."""
     key0, key1 = key.to(tl.uint32), (key >> 32).to(tl.uint32)
     w0, w1 = counter.to(tl.uint32), (counter.to(tl.int64) >> 32).to(tl.uint32)
     if counter.dtype == tl.int32:
@@ -34,7 +34,7 @@ def philox(key: tl.tensor, counter: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl
 
 @triton.jit
 def unit_interval(bits: tl.tensor) -> tl.tensor:
-    """The uniform of 16 bits. At the end of the mantissa of 128.0 they need no conversion."""
+    """Turn 16 bits into a uniform by placing them in the mantissa of 128.0, with no conversion."""
     return (bits | 0x43000000).to(tl.float32, bitcast=True) - (128.0 - 0.5 / 65536.0)
 
 
@@ -54,7 +54,10 @@ def uniform(
 
 @triton.jit
 def load_key(key: tl.tensor, device_key: tl.tensor) -> tl.tensor:
-    """One of the two is zero. A CUDA graph so runs the kernel that its warm-up compiled."""
+    """Add the key from the host to the one on the device. One of the two is zero.
+
+    So one compiled kernel serves both a CUDA graph and its warm-up.
+    """
     return tl.load(device_key) + key
 
 

@@ -102,9 +102,10 @@ class Launcher:
         self._compiled = compiled
 
     def _starter(self, stream: int) -> Callable[[tuple[Any, ...]], None]:
-        """Return Triton's C function, with all but the kernel's own arguments given.
+        """Return Triton's C launch function, with all but the kernel's own arguments bound.
 
-        The others vary with Triton's version and the GPU's maker, so its wrapper is asked for them.
+        Those vary with Triton's version and the GPU's maker, so they are captured from a call of
+        its own wrapper.
         """
         compiled, calls, marker = self._compiled, [], object()
         wrapper = copy.copy(compiled.run)

@@ -36,7 +36,7 @@ def write_whole(path: str | os.PathLike[str], contents: bytes | memoryview) -> N
     scratch = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with scratch.open("xb") as file:
-            if exists:  # Before there is anything in it to read.
+            if exists:  # Set the permissions before writing any data.
                 shutil.copymode(target, scratch)
             file.write(contents)
             file.flush()
@@ -52,7 +52,7 @@ def size_limit(tensors: Iterable[object]) -> int:
 
 
 def read_at_most(file: io.BufferedIOBase, limit: int) -> bytes:
-    """Read a piece at a time, since one large read would set all of the limit aside."""
+    """Read in pieces: one large read would allocate the whole limit at once."""
     pieces: list[bytes] = []
     while piece := file.read(2**20):
         pieces.append(piece)

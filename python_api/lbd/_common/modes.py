@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from lbd_kernels import torch_private
 
 lock = threading.RLock()
-# For each module in use, the flag that it had, and then each call's request, oldest first.
+# For each module in use: its original training flag, then the flag that each active call asked for,
+# oldest first.
 _flags: dict[nn.Module, dict[object, bool]] = {}
 
 
@@ -50,7 +51,8 @@ class _PassThrough(TorchFunctionMode):
 def no_fast_path(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]:
     """Keep torch's transformer layers off their fused kernel, which calls no submodule.
 
-    They leave it under any function mode. Unlike their own switch, that holds for one thread.
+    They avoid it whenever a torch function mode is active. A mode applies to one thread, whereas
+    torch's own switch for the fast path applies to the whole process.
     """
     needed = any(isinstance(module, nn.MultiheadAttention) for module in modules)
     return _PassThrough() if needed else nullcontext()
@@ -77,7 +79,7 @@ class _ProcessWide:
 
 @contextmanager
 def _cudnn_off() -> Iterator[None]:
-    """``cudnn.flags()`` would raise once the newer TF32 settings are in use."""
+    """Turn cuDNN off directly: ``cudnn.flags()`` raises if the newer TF32 settings are in use."""
     enabled = torch.backends.cudnn.enabled
     try:
         torch.backends.cudnn.enabled = False

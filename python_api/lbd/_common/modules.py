@@ -15,12 +15,12 @@ class PassingHook:
     """A forward pre-hook that is there only for a while, and must not travel with the model."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle gets ``{}.get``: given a module and arguments, it returns those."""
+        """A copy or pickle gets ``{}.get`` instead, which as a hook leaves the arguments alone."""
         return operator.attrgetter("get"), ({},)
 
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
-    """Return ``model.modules()`` in another order, several times sooner: it builds no names."""
+    """Return ``model.modules()`` in another order. Building no names makes it much faster."""
     modules, seen = [model], {id(model), id(None)}
     for module in modules:
         children: Any = module._modules
@@ -65,7 +65,7 @@ def warn_narrowed(name: str, parameter: Tensor) -> None:
 
 
 def forgive_missing(keys: list[str], missing_keys: list[str]) -> bool:
-    """Take a layer's own keys off the list if all are on it, as with a plain model's checkpoint."""
+    """Drop a layer's keys from ``missing`` if all are there, as with a plain model's checkpoint."""
     plain = all(key in missing_keys for key in keys)
     if plain:
         missing_keys[:] = [key for key in missing_keys if key not in keys]

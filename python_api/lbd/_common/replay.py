@@ -51,7 +51,7 @@ def restart_generators(modules: Sequence[nn.Module]) -> None:
 
 
 def refuse_lazy(caller: str, model: nn.Module, modules: Iterable[nn.Module]) -> None:
-    """A lazy module's first call leaves a trace that cannot be put back."""
+    """Raise for a lazy module: its first call creates parameters, which cannot be undone."""
     for module in modules:
         if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
             raise RuntimeError(
@@ -93,7 +93,7 @@ class State:
         self.buffers: _Contents = [(m._buffers, dict(m._buffers.items())) for m in owners]
         # Attributes go back with the buffers: a cache that grows keeps its length in one.
         self.attributes: _Contents = [(m.__dict__, m.__dict__.copy()) for m in owners]
-        # What is computed without gradients must not be served from a cache to a pass with them.
+        # A parametrised weight that is cached without gradients must not serve a pass with them.
         cache = torch_private.parametrization_cache()
         self.attributes.append((cache, cache.copy()))
         self.rngs = rng_states(modules)

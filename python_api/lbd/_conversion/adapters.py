@@ -13,7 +13,7 @@ from lbd._conversion.sites import Site, module_site
 from lbd._conversion.tree import Tree, join
 from lbd_kernels import torch_private
 
-STARTING_RATE = 0.1  # For an adapter that has none.
+STARTING_RATE = 0.1  # The starting rate of an adapter whose lora_dropout is 0.
 _Conversion = Callable[[nn.Module, nn.Module], None]
 _waiting: "weakref.WeakKeyDictionary[nn.Module, _Conversion]" = weakref.WeakKeyDictionary()
 _hooks: list[Any] = []
@@ -37,13 +37,16 @@ def adapter_sites(tree: Tree) -> Iterator[Site]:
 
 
 def _applies_none(layer: Any, adapter: str) -> bool:
-    """An adapter on an embedding, on attention's projections or on a bare parameter."""
+    """Whether peft ignores this adapter's dropout.
+
+    It does on an embedding, on attention's projections and on a bare parameter.
+    """
     unmasked = type(layer).__name__ in ("MultiheadAttention", "ParamWrapper")
     return unmasked or adapter in getattr(layer, "lora_embedding_A", ())
 
 
 def _notice(wrapper: nn.Module, name: str, child: Any) -> None:
-    """``get_peft_model`` gives its wrapper the tuner last, when the adapters are in place."""
+    """Notice ``get_peft_model``: its last step is to register the tuner as a child module."""
     if is_peft_tuner(child):
         with lock:
             conversion = _waiting.pop(child.model, None)
@@ -55,5 +58,6 @@ def when_adapted(model: nn.Module, conversion: _Conversion) -> None:
     """Run a conversion once peft has wrapped this model. No other model is touched."""
     with lock:
         _waiting[model] = conversion
-        if not _hooks:  # It stays: torch may be going through its hooks on any thread.
+        # The hook is never removed: another thread may be iterating over torch's hooks.
+        if not _hooks:
             _hooks.append(register_module_module_registration_hook(_notice))

@@ -150,7 +150,8 @@ def _convert_dropout(
         "batch_dim": batch_dim if site.kind is nn.Dropout or batch_dim is None else 0,
         **({"device": inputs[0].device} if inputs else {}),
     }
-    if site.family in ("attention", "recurrent"):  # Their functions fix where the examples lie.
+    # These wrap torch functions, which define their own batch dimension.
+    if site.family in ("attention", "recurrent"):
         own["batch_dim"] = tree.default_batch_dim(site.name) if site.family == "recurrent" else 0
         own["batch_dim"] = None if batch_dim is None else own["batch_dim"]
     layer = install_dropout(tree, site, {**options, **features, **own})

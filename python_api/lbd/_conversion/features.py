@@ -27,7 +27,10 @@ def output_feature_dim(module: nn.Module) -> int | None:
 def input_feature_dim(
     shape: tuple[int, ...], outputs: list[tuple[tuple[int, ...], int]]
 ) -> int | None:
-    """Take it from the latest layer that gave this shape, or else this rank and width."""
+    """Return the feature dimension of the latest layer whose output had this shape.
+
+    Failing that, use the latest one whose output had this rank and width.
+    """
     alike = [(s, dim) for s, dim in reversed(outputs) if len(s) == len(shape) > 2]
     dims = [dim for s, dim in alike if s == shape] or [d for s, d in alike if s[d] == shape[d]]
     return dims[0] if dims else -1 if 0 < len(shape) < 4 else None

@@ -33,9 +33,8 @@ class DropoutCall(NamedTuple):
     conditional: bool = False
     obstacle: str | None = None
     listed: bool = False
-    switches: tuple[
-        tuple[str, bool], ...
-    ] = ()  # The tests above it, and the answers that it needs.
+    # The conditions that guard the call, and the value that each must have.
+    switches: tuple[tuple[str, bool], ...] = ()
 
 
 class _Found(NamedTuple):
@@ -45,7 +44,7 @@ class _Found(NamedTuple):
 
 
 def position_of(call: ast.Call) -> tuple[int | None, ...]:
-    """In ``F.dropout(x).relu()``, two calls start at one place."""
+    """Identify a call by its whole span: in ``F.dropout(x).relu()``, two calls start together."""
     return call.lineno, call.col_offset, call.end_lineno, call.end_col_offset
 
 
@@ -170,7 +169,7 @@ def _obstacle(method: Method, found: _Found, parent: ast.AST) -> str | None:
 
 
 def _inner_names(above: tuple[ast.AST, ...]) -> set[str]:
-    """Return the names that the comprehensions and functions round a call have for their own."""
+    """Return the local names of the comprehensions and nested functions that enclose a call."""
     scopes: list[ast.AST] = []
     for node in above[1:]:
         scopes += [part.target for part in getattr(node, "generators", ())]

@@ -160,7 +160,7 @@ def _check(record: dict[str, Any]) -> None:
             raise ValueError(f"a layer's {key} lacks its data")
         if key == "feature_count":
             sound = x.dtype == torch.int64 and x >= 0
-        else:  # A variance may be 0.
+        else:  # A variance of 0 has a log of minus infinity.
             sound = (
                 x.is_floating_point() and (x.clamp(min=0) if "sigma" in key else x).isfinite().all()
             )

@@ -94,7 +94,11 @@ def _rates_with(model: Any, values: list[Any]) -> dict[str, float]:
 
 
 def _config_uses(name: str, model: Any) -> Iterator[_Use]:
-    """Between two builds each field grows by its own factor, and so do the rates that it sets."""
+    """Find which config field sets which rate, by building the model twice.
+
+    In the second build each field is scaled by a different factor, so a rate's change shows its
+    field.
+    """
     fields = list(_rate_fields(model.config))
     growths = [1.5 + i / len(fields) for i in range(len(fields))]
     present = _rates_with(model, [getattr(holder, key) for _, holder, key in fields])
@@ -117,7 +121,7 @@ def _adapter_uses(name: str, module: nn.Module, owner: Any) -> Iterator[_Use]:
 
 
 def _published_uses(tree: Tree, layers: dict[str, Any]) -> Iterator[_Use]:
-    """Those that ``save_pretrained`` writes."""
+    """Return the uses of the config fields that ``save_pretrained`` writes."""
     owner = adapter_owner(tree.modules[""])
     for module, (name, *_) in tree.names.items():
         if owner is not None:

@@ -48,7 +48,11 @@ class Site:
 
     @property
     def learns_by_default(self) -> bool:
-        """Any other would add a parameter, and so break the optimiser state of an earlier run."""
+        """Whether the site learns when ``learn`` is not given.
+
+        Only the kinds that have always been converted do. Any other would add a parameter, and the
+        optimiser state of an earlier run would no longer load.
+        """
         return self.family == "dropout" and not self.listed
 
 

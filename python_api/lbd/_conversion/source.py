@@ -73,7 +73,7 @@ def copy_function(function: FunctionType, code: CodeType, closure: Any) -> Funct
 
 
 def decorate_like(function: Any, body: FunctionType) -> FunctionType | None:
-    """Return ``body`` inside copies of the function's decorators, or None if they defy that."""
+    """Return ``body`` wrapped in copies of the function's decorators, or None if that fails."""
     wrapped = getattr(function, "__wrapped__", None)
     if wrapped is None:
         return body

@@ -116,8 +116,9 @@ def drop_output(module: Any, args: Any, output: Any) -> Any:
 
 
 def stay_off_fast_path(module: nn.Module, args: Any) -> None:
-    """A hook that need only exist. Without one, ``nn.TransformerEncoderLayer`` in ``eval()`` would
-    read the layer's weight and not call it.
+    """A hook that does nothing but keep ``nn.TransformerEncoderLayer`` off its fast path.
+
+    In ``eval()``, that path reads a layer's weight without calling the layer, unless it has a hook.
     """
 
 

@@ -49,7 +49,7 @@ class AttentionDropout(InnerDropout):
         return result
 
     def _logit(self, keys: int) -> Tensor | None:
-        """Also note the width. The KL needs it, and ``convert`` sees by it that a site has run."""
+        """Return the logit, and record the site's width for the KL and for ``convert``."""
         keep_logit = self.keep_logit
         if (keep_logit is not None or not torch.compiler.is_compiling()) and keys > self._width[0]:
             self._set_width(keys)
@@ -88,7 +88,10 @@ class AttentionDropout(InnerDropout):
         return _on_a_gpu(operands, keep_logit, options)
 
     def _attend_alike(self, operands: Any, options: Any) -> Tensor:
-        """Each example gets the same key, or in torch's kernel the same state of the generator."""
+        """Run attention with one mask for all examples.
+
+        Each example gets the same key or, in torch's kernel, the same state of the generator.
+        """
         query, outputs = operands[0], []
 
         def attend(i: int) -> Tensor:
@@ -111,7 +114,7 @@ class AttentionDropout(InnerDropout):
         keep_logit = self._logit(weights.shape[-1])
         if keep_logit is None:
             y = self._drop(x, self._p, None)
-        else:  # Not through the passes, which would pair it with a second one.
+        else:  # This bypasses arm_loss, which would otherwise give the mask an antithetic twin.
             y = prepare_dropout(x, keep_logit, ()).masked()
         return weights * y if self._shared else y
 
@@ -139,7 +142,7 @@ class _Redirect(TorchFunctionMode):
 
 
 class _Rate:
-    """Passes for a positive rate in torch's multi-head function, and takes the layer through it."""
+    """Stands in for a positive ``dropout_p`` in torch's multi-head function, and holds the layer."""
 
     def __init__(self, layer: AttentionDropout, heads: int) -> None:
         self.layer, self.heads = layer, heads
@@ -158,7 +161,7 @@ def _stored(weights: Tensor, p: _Rate) -> Tensor:
     return p.layer._drop_weights(weights.unflatten(0, (-1, p.heads))).flatten(0, 1)
 
 
-# torch's own code, with other meanings for three of its names. torch's copy is left alone.
+# A copy of torch's function in which three global names are ours. The original is not patched.
 _names = {name: value for name, value in vars(F).items() if name != "__name__"}
 _names |= {"scaled_dot_product_attention": _fused, "dropout": _stored}
 _names["has_torch_function"] = lambda tensors: False  # That would call torch's copy.

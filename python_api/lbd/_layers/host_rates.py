@@ -10,7 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lbd_kernels import is_capturing, torch_private
 
-_copies = WeakIdKeyDictionary()  # From each logit to its rate, and its stamp when that was read.
+# Maps each logit to its rate, and to a stamp that shows whether the logit has changed since.
+_copies = WeakIdKeyDictionary()
 _backward_passes = 0
 
 

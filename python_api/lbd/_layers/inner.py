@@ -9,9 +9,10 @@ from lbd._layers.bernoulli import BernoulliDropout
 
 
 class InnerDropout(BernoulliDropout, nn.Dropout):
-    """``convert`` turns a model's ``function(*args)`` into ``layer(function, *args)``.
+    """Dropout that happens inside a torch function, such as attention.
 
-    The layer's own rate and mode then count, and not those among the arguments.
+    ``convert`` turns a model's ``function(*args)`` into ``layer(function, *args)``. The layer's own
+    rate and training flag then apply, and those among the arguments are ignored.
     """
 
     _channel_masks = False

@@ -9,9 +9,10 @@ from lbd._common.libraries import INITIALISED
 
 
 class StartsAfterMeta(nn.Module):
-    """``to_empty`` and ``from_pretrained`` leave junk in the tensors that no checkpoint fills.
+    """A layer that initialises its own tensors after ``to_empty`` or ``from_pretrained``.
 
-    Other libraries then initialise the layers that they know, which ours are not among.
+    Those leave junk in any tensor that no checkpoint fills. Other libraries then initialise only
+    the layers that they know.
     """
 
     _rate_name: ClassVar[str]  # The parameter that lbd adds.

@@ -27,7 +27,7 @@ class Site(NamedTuple):
 
     layer: nn.Module | None  # None for lbd.functional
     shape: tuple[int, ...]
-    batch_dim: int | None  # None if each entry answers for the whole batch
+    batch_dim: int | None  # None if each mask entry is credited with the whole batch's loss.
     keep_logit: Tensor
     key: Key
     layout: Layout
@@ -37,8 +37,10 @@ class Site(NamedTuple):
 
 
 class _Link:
-    """A stack. A compiled block would be guarded on a list's length, and so be compiled again for
-    each of its places in the model.
+    """A stack, as a linked list.
+
+    torch.compile specialises on a list's length, so with a list it would compile a repeated block
+    again for each of its places in the model.
     """
 
     def __init__(self, rest: "_Link | None" = None, item: Any = None) -> None:
@@ -72,8 +74,10 @@ class Pass:
         self._turns: dict[DistributedDataParallel, bool] = {}
 
     def keep_turns(self, modules: Iterable[nn.Module]) -> "Pass":
-        """DDP sends rank 0's buffers in the forward pass that follows one with gradients. An extra
-        pass, on copies of the buffers, must not use that turn up.
+        """Keep an extra pass from consuming DDP's next broadcast of buffers.
+
+        DDP sends rank 0's buffers in the forward pass that follows one with gradients. An extra
+        pass runs on copies of the buffers, so what it receives would be lost.
         """
         for module in modules:
             if isinstance(module, DistributedDataParallel):
@@ -119,7 +123,7 @@ def is_extra() -> bool:
 
 
 def _next_flips(current: Pass, call: DropoutCall) -> tuple[Tensor, Tensor] | None:
-    """If this call is not the one that the draws were made for, arm_loss will say so."""
+    """Return this call's flips. If they were drawn for another call, arm_loss raises later."""
     link = current.draws
     if link.rest is None:
         return None
@@ -134,7 +138,7 @@ def _marked(y: Tensor, call: DropoutCall) -> Tensor:
 
 
 def take_mark(y: Tensor) -> DropoutCall | None:
-    """The compiler makes its own choice of what to save, so its tensors have no mark."""
+    """Return the call that produced a marked tensor. Compiled code leaves no marks."""
     return None if torch.compiler.is_compiling() else vars(y).pop("_lbd_call", None)
 
 
@@ -169,7 +173,8 @@ def dropout(
         call = prepare_dropout(x, keep_logit, logit_shape, channels, fused)
         return _marked(call.masked(), call) if mark and fused is None else call.masked()
 
-    # A rate that does not train keeps its mask in both passes, which adds least to the gap.
+    # A frozen rate keeps its mask in both passes, so it adds no noise to the difference of their
+    # losses.
     hold = not keep_logit.requires_grad and isinstance(keep_logit, nn.Parameter)
     batch_dim = None if hold else _resolve_batch_dim(layer, x, batch_dim)
     options = channels, fused, current.estimator, batch_dim or 0

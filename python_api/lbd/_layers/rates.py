@@ -41,7 +41,7 @@ class Rates(StartsAfterMeta, PriorAndWidth):
     _times_trained = 0  # How often it has left training mode.
     _activation: str | None = None
     _tuned = False
-    _marker: Tensor | None = None  # Empty. It follows a frozen layer from device to device.
+    _marker: Tensor | None = None  # An empty tensor that tracks a frozen layer's device.
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class Rates(StartsAfterMeta, PriorAndWidth):
         return super().requires_grad_(requires_grad)
 
     def _has_run(self) -> bool:
-        """Whether it is known to have masked something. A rate per feature leaves no sign."""
+        """Whether the layer is known to have run. One with a rate per feature keeps no record."""
         return self.num_features is None and self._count_features() > 0
 
     def _rate_moves(self) -> bool:
@@ -237,7 +237,7 @@ class Rates(StartsAfterMeta, PriorAndWidth):
                 self._leave_meta()
 
     def _leave_meta(self) -> None:
-        """A plain checkpoint has nothing for this layer, not even a device."""
+        """Leave the meta device when a plain checkpoint is loaded, which has no tensor for us."""
         if self._is_on_meta():
             self.to_empty(device="cpu")
 

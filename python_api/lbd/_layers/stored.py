@@ -51,7 +51,7 @@ class PriorAndWidth(nn.Module):
         self._width[0] = int(width)
 
     def _empty_places(self) -> None:
-        """Take over what a tool has left in the table of buffers."""
+        """Adopt any tensors that a tool has written into ``_buffers``, and clear those entries."""
         if self._buffers.get("prior_logit") is not None:
             self._prior_logit, self._buffers["prior_logit"] = self.prior_logit.float(), None
         if self._width[0] and self._prior_logit is not None:

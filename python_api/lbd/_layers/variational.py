@@ -121,7 +121,7 @@ class VariationalLayer(StartsAfterMeta):
         self._threshold = check_threshold(threshold)
 
     def _signal_and_log_noise(self, weight: Tensor, log_sigma2: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the size of each relevance's weights, and the log of their summed variance."""
+        """Return the norm of each weight or group, and the log of its summed variance."""
         if not self.group_sparsity:
             return self._signal(weight), log_sigma2
         within = self._within(weight)
@@ -141,7 +141,7 @@ class VariationalLayer(StartsAfterMeta):
         return tuple(d for d in range(weight.dim()) if d != self._output_dim)
 
     def _mean_log_sigma2(self, log_sigma2: Tensor) -> Tensor:
-        """For each group. The backward of mean() would write a tensor of the weight's size."""
+        """Return each group's mean. The backward of mean() would write a weight-sized tensor."""
         within = self._within(log_sigma2)
         size = math.prod([log_sigma2.shape[d] for d in within])
         return log_sigma2.sum(within, keepdim=True) / max(size, 1)

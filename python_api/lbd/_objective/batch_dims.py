@@ -27,8 +27,8 @@ _CURE = (
     "Set its batch_dim, which lbd.convert also takes: 1 for sequence-first tensors, or None if no "
     "dimension is the batch. Or return the mean loss from the closure, which is noisier."
 )
-# Each layer's batch dimension when it was checked, and whether it was shown to hold runs.
-# A model stands for its functional calls.
+# Each checked layer's batch dimension, and whether an example has several consecutive rows there.
+# Calls of lbd.functional have no layer, so they are recorded under the model.
 _settled: "weakref.WeakKeyDictionary[nn.Module, tuple[int | None, bool]]"
 _settled = weakref.WeakKeyDictionary()
 
@@ -51,7 +51,7 @@ def _misfit(model: nn.Module, site: Site, losses: Tensor) -> ValueError:
 
 
 def check_sizes(model: nn.Module, sites: Sequence[Site], losses: Tensor) -> None:
-    """Raise unless the losses can be shared out. All examples share a mask of one row."""
+    """Raise unless each mask row belongs to one loss, or a single row serves all of them."""
     for site in sites if losses.dim() else ():
         rows, batch = _rows(site), len(losses)
         if losses.dim() > 1 or not (rows in (1, batch) or (0 < batch < rows and rows % batch == 0)):
@@ -59,7 +59,10 @@ def check_sizes(model: nn.Module, sites: Sequence[Site], losses: Tensor) -> None
 
 
 def _halves(batch: int) -> list[list[int]]:
-    """They are random, to cut across regular patterns. One's size is odd, to split some pair."""
+    """Split the examples in two at random, so that no regular pattern can hide.
+
+    One half has an odd size, so if examples interact in pairs, some pair is split.
+    """
     order, size = random.Random(0).sample(range(batch), batch), batch // 2 | 1
     return [order[:size], order[size:]]
 
@@ -72,9 +75,10 @@ def _experiment(
     sites: Sequence[Site],
     batch: int,
 ) -> Literal["apart", "mixed", "unknown", "erratic"]:
-    """Return whether the examples of these layers' masks stay apart.
+    """Return whether dropping some examples leaves the other examples' losses alone.
 
-    An erratic closure does not repeat its calls and draws, which arm_loss reports itself.
+    A closure that does not repeat its calls and draws is not judged here: arm_loss reports that
+    itself.
     """
     fingerprints, erratic = set[tuple[int | None, ...]](), []
 

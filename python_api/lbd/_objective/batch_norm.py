@@ -38,7 +38,7 @@ def using_batch_statistics(modules: Sequence[nn.Module]) -> list[torch_private.A
 
 
 def _per_example_layers(sites: Sequence[Site], losses: Tensor) -> list[int]:
-    """Return the layers whose masks answer for single examples."""
+    """Return the layers whose masks are credited with single examples' losses."""
     return [id(site.layer) for site in sites if site.batch_dim is not None and losses.numel() > 1]
 
 
@@ -103,5 +103,5 @@ class BatchNormCheck:
                 "dropout, so per-example losses bias the rates' gradient. Return the mean loss "
                 "from the closure, or give the dropouts before it batch_dim=None: both are "
                 "unbiased, but noisier.",
-                stacklevel=4,  # Past the step and arm_loss.
+                stacklevel=4,  # Point at the caller of arm_loss.
             )

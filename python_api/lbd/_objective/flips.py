@@ -57,7 +57,8 @@ def choose(
         first = candidates[rng.integers(len(candidates))]
         # Each site's rows are cut into equal groups. A group goes to one site, and one of its rows.
         groups, turns = (batch, apart) if first in apart else (1, [first])
-        deck = rng.permutation(groups)  # A batch may repeat itself with the period of the turns.
+        # Shuffled, in case the batch repeats with the same period as the sites take turns.
+        deck = rng.permutation(groups)
         takers = np.array(turns)[(np.arange(groups) + turns.index(first)) % len(turns)]
         runs = rows[takers] // groups
         row, place, level = rng.integers([runs, lengths[takers], np.full(groups, PICK_LEVELS)])

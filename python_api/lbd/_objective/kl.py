@@ -167,7 +167,7 @@ def _any_has_run(layers: Sequence[BernoulliDropout]) -> bool:
 
 
 def _rate_terms(model: nn.Module, layers: Sequence[BernoulliDropout]) -> list[_Part]:
-    """Layers that are alike go through the formula together: its cost is in its many operators."""
+    """Compute similar layers' KL in one batch, since its cost is in the number of operators."""
     groups: dict[object, list[Any]] = {}
     for layer in layers:
         logit = layer.keep_logit

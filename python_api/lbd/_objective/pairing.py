@@ -30,10 +30,10 @@ def _stack_keys(sites: Sequence[Site]) -> Tensor:
 
 
 class FirstPass:
-    """What the second must match.
+    """A record of the first pass, which the second must match.
 
-    Some of that is on the device. A model's first step waits to see it, and later steps on a GPU
-    do not: they raise in a following step.
+    Part of it is on the device. A model's first step waits for that part. Later steps on a GPU do
+    not wait, so a mismatch raises one step late.
     """
 
     def __init__(self, model: nn.Module, sites: Sequence[Site], losses: Tensor) -> None:
@@ -115,7 +115,10 @@ class FirstPass:
 
 
 def warn_if_another_thread_drew(model: nn.Module, ending: Tensor) -> None:
-    """Both passes should leave the CPU's generator alike. A GPU's masks would not show it."""
+    """Warn if the two passes left the CPU's generator in different states.
+
+    With the model on a GPU, comparing the masks would not reveal that.
+    """
     if threading.active_count() > 1 and not torch.equal(ending, torch.get_rng_state()):
         warnings.warn(
             f"The two passes of this {type(model).__name__} drew different amounts of random "
@@ -125,7 +128,10 @@ def warn_if_another_thread_drew(model: nn.Module, ending: Tensor) -> None:
 
 
 def warn_if_unrepeatable(losses: Tensor, repeated: Tensor, flipped: Tensor) -> None:
-    """Flip reads any difference between its passes as one entry's effect, and weights it so."""
+    """Warn if a repeat under the same masks changes the losses.
+
+    Flip would take that change for one entry's effect, and multiply it by the number of entries.
+    """
     noise, signal = ((other.float() - losses.detach()).norm() for other in (repeated, flipped))
     if noise > 1e-5 * losses.detach().float().norm() and noise > signal / 2:
         warnings.warn(
@@ -133,5 +139,5 @@ def warn_if_unrepeatable(losses: Tensor, repeated: Tensor, flipped: Tensor) -> N
             "flipped entry changes them, so flip's gradient is mostly error. Move random draws "
             "from outside torch, and state that a call changes, out of the closure. If the cause "
             'is rounding, pass estimator="disarm".',
-            stacklevel=4,  # Past the step and arm_loss.
+            stacklevel=4,  # Point at the caller of arm_loss.
         )

@@ -10,7 +10,7 @@ def _quantile(ordered: Tensor, q: float) -> Tensor:
 
 
 def _mixture_quantile(samples: Tensor, std: Tensor, q: float) -> Tensor:
-    """By bisection. It lies between the least and the greatest of the parts' own."""
+    """Find a mixture's quantile by bisection, between those of its components."""
     own = samples + std * torch.special.ndtri(samples.new_tensor(q))
     low, high = own.amin(0), own.amax(0)
     for _ in range(30):

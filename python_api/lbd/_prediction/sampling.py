@@ -26,7 +26,7 @@ _Forward = Callable[..., Any]
 
 
 class _Switch:
-    """A layer's ``forward``, for as long as any thread samples it."""
+    """Replaces a layer's ``forward`` while any thread samples it. Only those threads get noise."""
 
     def __init__(self, layer: nn.Module) -> None:
         self.usual, self.was_own = layer.forward, "forward" in vars(layer)

@@ -112,9 +112,9 @@ class _Reading:
 
 
 class Accumulator:
-    """Takes samples in turn, and makes room to keep ``keep`` of them.
+    """Summarises samples one at a time, and stores the first ``keep`` of them.
 
-    If no ``kind`` is given, it follows each that the samples have not ruled out.
+    If no ``kind`` is given, it keeps a summary for each kind that the samples have not ruled out.
     """
 
     def __init__(self, keep: int, class_dim: int | None, kind: str | None) -> None:

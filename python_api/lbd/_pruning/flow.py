@@ -221,7 +221,8 @@ class Flow(TorchFunctionMode):
             found = _steady(known.constants, (d for d in range(x.dim()) if d != channel % x.dim()))
         found = found.flatten().expand(x.shape[channel])
         padding = getattr(layer, "_reversed_padding_repeated_twice", ())
-        if any(padding) and layer.padding_mode == "zeros":  # At the border it is no constant.
+        # With zero padding, a constant channel differs at the border.
+        if any(padding) and layer.padding_mode == "zeros":
             found = found.where(found == 0, math.nan)
         before = found if product.constants is None else product.constants
         product.constants = found.where(found == before, math.nan)

@@ -124,7 +124,10 @@ class _Narrower:
         return [f for f in families if len(f.dead) and not self.refused.keys() & f.layers]
 
     def freely(self) -> Units:
-        """A removal can leave units before it unread, and units after it constant."""
+        """Cut each block to its own width, and repeat until nothing more can go.
+
+        A removal can leave earlier units unread, and later units constant.
+        """
         together = True
         while True:
             units, families = self.survey()

@@ -207,7 +207,8 @@ def _narrow(model: nn.Module) -> tuple[dict[str, Link | str], dict[str, Tensor] 
             survivors[name] = survivors[name][stays]
             changed |= not stays.all()
 
-    # A trace holds layer.out_features, and the like, only as a number. If it changed, it was read.
+    # A trace records attributes such as out_features as plain numbers. If the new trace differs,
+    # the model reads one of them.
     try:
         if [str(t.graph) for t in traces(model)] == [str(t.graph) for t in before]:
             return links, survivors

@@ -90,7 +90,8 @@ def _arriving_constants(link: Link) -> list[Tensor]:
         for step in reader.steps:
             constants = step.constants(constants)
         useless = unknown | ~constants.isfinite()
-        if _pads_with_zeros(reader.layer):  # At the border, the constant is no longer one.
+        # With zero padding, a constant channel differs at the border.
+        if _pads_with_zeros(reader.layer):
             useless |= constants != 0
         arriving.append(constants.masked_fill(useless, torch.nan))
     return arriving

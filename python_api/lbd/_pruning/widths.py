@@ -27,7 +27,10 @@ def stored(module: nn.Module) -> dict[str, int]:
 def rescale(
     modules: Iterable[nn.Module], before: int, after: int, widths: set[int], heads: bool
 ) -> None:
-    """Follow a change in the number of units. ``widths`` are the ones to change, as they were."""
+    """Scale the modules' width attributes from ``before`` units to ``after``.
+
+    Only those whose value is in ``widths`` change, and with ``heads`` the counts of heads too.
+    """
     for module in modules:
         for name, value in stored(module).items():
             fits = value in widths if _WIDTHS.fullmatch(name) else heads

@@ -26,7 +26,7 @@ _SAMPLE_SECONDS = 0.02  # A quicker step is repeated within a sample.
 
 
 def _twin(model: nn.Module) -> nn.Module:
-    """Return a copy that shares the weights, so that none is luckier in where they lie."""
+    """Return a copy that shares the weights, so that memory placement favours no contender."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
@@ -62,7 +62,7 @@ def _step(model: nn.Module, loss: _Loss) -> Callable[[], None]:
 
 
 def _saved_bytes(model: nn.Module, loss: _Loss) -> int:
-    """Activation checkpointing's own hooks hide what it recomputes, as they should."""
+    """Return the bytes that backward keeps. What checkpointing recomputes is not counted."""
     storages = {}
 
     def pack(tensor: Tensor) -> Tensor:
@@ -146,7 +146,7 @@ def compare_speed(model: nn.Module, loss: _Loss, *, rounds: int = 15) -> SpeedRe
 
 
 def _require_the_copy(model: nn.Module, twin: nn.Module, loss: _Loss) -> None:
-    """A loss that ran the original would make all four look alike."""
+    """Raise if the loss runs the original model: all four timings would then be alike."""
 
     def refuse(*_: object) -> None:
         raise ValueError(

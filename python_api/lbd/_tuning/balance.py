@@ -63,14 +63,15 @@ def _odds(logits: Sequence[float]) -> float:
 class Balance:
     """Raises the rates until the noisy training loss is as high as the held-out loss in eval().
 
-    Training then faces about as much doubt as new data will bring. Noise has a price too: what it
-    adds to the held-out loss. A part of that is allowed as a gap, which slows the rise where a net
-    memorises at any rate. Groups of sites that the loss feels less get more of the noise.
+    Training is then about as hard as new data will be. The rule also measures what the noise adds
+    to the held-out loss, and tolerates a gap of half of that. This slows the rise when a net
+    memorises at any rate. Groups of sites whose noise changes the loss less get higher rates.
     """
 
     gap: Average = field(default_factory=Average)
     price: Average = field(default_factory=Average)
-    felt: list[Average] = field(default_factory=list)  # For each group: a log, for equal noise.
+    # For each group, the log of how much a unit of its noise changes the loss.
+    felt: list[Average] = field(default_factory=list)
     offsets: list[float] = field(default_factory=list)  # Of each group's logits, so far.
     updates: int = 0
 
@@ -79,7 +80,7 @@ class Balance:
         return self.updates // 2 % groups if groups > 1 and self.updates % 2 else None
 
     def _shift(self, logit: float, steps: float) -> float:
-        """The rate moves along the angle whose squared sine it is, so it can leave and reach 0."""
+        """Move ``asin(sqrt(p))``. Unlike a logit, that can reach a rate of 0 and leave it again."""
         imbalance = self.gap.mean - _PRICE * max(self.price.mean, 0)
         if imbalance > 0:
             imbalance = max(imbalance - _DOUBT * self.gap.error, 0)
@@ -92,7 +93,7 @@ class Balance:
         return logit_of(new) - logit if imbalance and 0 < new < 1 else 0.0
 
     def _part(self, members: Sequence[Sequence[int]], steps: float, per_layer: bool) -> list[float]:
-        """Return how far each group's logits move from the others'."""
+        """Return how far to move each group's logits, relative to the other groups'."""
         if len(members) < 2 or not all(felt.weight for felt in self.felt):
             return [0.0] * len(members)
         centre = statistics.fmean(felt.mean for felt in self.felt)
@@ -123,7 +124,7 @@ class Balance:
         if group is None:
             self.price.add(evidence.noisy - evidence.clean, evidence.predictions, kept**2)
         elif evidence.felt > 0:
-            # Beside the loss's own size, which changes between one group's turn and the next's.
+            # Relative to the loss itself, which changes from one group's measurement to the next.
             scale = math.sqrt(_odds([logits[i] for i in members[group]]) * evidence.variance)
             self.felt[group].add(
                 math.log(evidence.felt / (scale + 1e-12)), evidence.predictions, 0.7

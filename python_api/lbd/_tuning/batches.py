@@ -62,7 +62,7 @@ def _repeated(batch: Any, start: int, stop: int, times: int) -> Any:
 
 
 class Cycle:
-    """The loader draws from a generator of its own here, so a place says what comes next."""
+    """Repeats a loader under its own generator, so that a saved position can be resumed."""
 
     def __init__(self, batches: Iterable[Any], seed: int, *, whole: bool) -> None:
         if not isinstance(batches, Iterable) or isinstance(batches, Iterator | Mapping | str):

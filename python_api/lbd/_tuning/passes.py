@@ -24,7 +24,7 @@ _INDEPENDENT = (
 
 @contextmanager
 def _stand_ins(rates: TunedRates) -> Iterator[list[Tensor]]:
-    """Yield scalars whose gradients are the logits'. FSDP2 would keep those of its own copies."""
+    """Yield scalars that receive the logits' gradients, which FSDP2 would otherwise withhold."""
     shifts = [torch.zeros((), device=x.device, requires_grad=True) for x in rates.logits]
     index: dict[nn.Module, int] = {
         layer: i for i, owners in enumerate(rates.owners) for layer in owners

@@ -67,13 +67,13 @@ class TunedRates:
         self.owners = [[named[name] for name in names] for names in owners.values()]
 
     def take_over(self) -> None:
-        """Call it last, so that a refusal changes nothing."""
+        """Freeze the rates. Call it after all checks, so that a refusal changes nothing."""
         self.block = GradientBlock(self.logits)
         for layer in self.layers:
             layer._hand_to_tuner()
 
     def reshard(self) -> None:
-        """After a pass with no backward, FSDP2 keeps copies that a new rate would not reach."""
+        """Drop the copies that FSDP2 keeps after a forward pass. They hold the old rate."""
         for module in self.sharded:
             module.reshard()  # type: ignore[operator]
 

@@ -58,7 +58,8 @@ class Rule:
         """Return the new logits. ``progress`` goes from 0 to 1 over training."""
         lr *= (1 + math.cos(math.pi * progress)) / 2
         (direction, *own), before = self._directions(gradients), statistics.fmean(logits)
-        pull = _PULL * (1 - progress) * weights_train  # Weights that stay cannot overfit.
+        # Weights that do not change cannot overfit, so there is no pull.
+        pull = _PULL * (1 - progress) * weights_train
         shared = before + lr * (direction - pull * math.tanh(before / 2))
         distances = [0.0] * len(logits)
         if per_layer:

@@ -345,7 +345,10 @@ class RateTuner:
 
 
 def _warn_if_unlike(trained: float, evidence: Evidence) -> None:
-    """After one step, the training loss should be much as the held-out loss is under noise."""
+    """Warn if the first training loss is far from the held-out loss under noise.
+
+    Nothing has been overfitted yet, so the two must be on different scales.
+    """
     low, high = sorted([trained, evidence.noisy])
     doubt = 6 * math.sqrt(2 * evidence.variance / max(evidence.predictions, 1))
     if evidence.predictions >= 8 and low > 0 and high > 1.8 * low and high - low > max(doubt, 0.2):

@@ -80,7 +80,7 @@ class Tuning(TrainerCallback):
             return trainer.held_out_nll(trainer.model, trainer._on_device(inputs))
 
     def before_forward(self, inputs: Any, usual_nll: bool) -> None:
-        """The trainer's own loss will not do: it may be smoothed, penalised or scaled."""
+        """Arrange to measure the plain NLL. The trainer's loss may be smoothed or scaled."""
         if self.tuner is None or self.tuner.score != "eval":
             self._reads_outputs = False
             return
@@ -98,7 +98,7 @@ class Tuning(TrainerCallback):
             self._losses.append(training_nlls(trainer.model, outputs, inputs, trainer._noise))
 
     def _score(self, saved: Mapping[str, Any] | None) -> str:
-        """A run goes on as it began, and the options that only "average" has ask for it."""
+        """Return a resumed run's own score, or "average" if options for that are given."""
         if saved is not None:
             return score_of(saved)
         averages = "masks" in self._options or self._options.get("examples") is not None

@@ -172,7 +172,8 @@ class Trainer(HookedTrainer):
             passes.append((loss, outputs if torch.is_grad_enabled() else None, shares))
             if not per_example:
                 return loss
-            # The shares give the gaps, and the model's own loss gives the gradient.
+            # The value is each example's share, for the second pass. The gradient is that of the
+            # model's own loss.
             return len(shares) * factor() * shares + (loss - loss.detach())
 
         def factor() -> Tensor:

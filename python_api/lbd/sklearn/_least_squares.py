@@ -21,7 +21,8 @@ from lbd.sklearn._posterior import Posterior
 from lbd_kernels import reference
 
 _WIDEST_GRAM = 1500  # Beyond this many features, conjugate gradients replace Cholesky.
-_GONE = 14.0  # A feature with this log_alpha leaves at once. It has a millionth of its weight.
+# A feature is removed at once at this log_alpha, where its weight has shrunk a millionfold.
+_GONE = 14.0
 _LEAST_NOISE = 1e-12  # Of the target's variance. An exact fit would have no optimum.
 
 
