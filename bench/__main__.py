@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,6 +37,8 @@ COMMANDS = {
     ),
     "vd-ard": ("bench.papers.vd_ard", "sparse linear models and LeNets (Molchanov et al. 2016)"),
 }
+_UNTIMED = {"gpu", "gpu-audit", "launches", "toy", "uci"}  # gpu reports its own backends' faults.
+_CPU_ONLY = {"estimators", "grid", "compress", "vd-ard"}
 
 
 def _count(text: str) -> int:
@@ -67,14 +70,33 @@ def _parser() -> argparse.ArgumentParser:
     add("--jobs", type=_count, default=1, help="experiments: how many runs to train at once")
     add("--trial", type=_count, metavar="STEPS", help="cifar10, camvid, sivae: stop this soon")
     add("--weights", type=Path, help="cifar10: torchvision's VGG19 file, for the paper preset")
+    add("--allow-reference", action="store_true", help="timings: go on without the kernels")
     return parser
+
+
+def require_kernels(arguments: argparse.Namespace, on_cpu: bool) -> None:
+    import lbd
+    from bench.speed.timing import pick_device
+
+    with warnings.catch_warnings(record=True) as reasons:
+        backend = lbd.backend("cpu" if on_cpu else pick_device(arguments))
+    if backend == "reference":
+        raise BenchError(
+            "This would time lbd's pure-PyTorch reference, and not its kernels. Run "
+            "`python -m lbd check` to see why they are missing, or pass --allow-reference."
+        )
+    for reason in reasons:
+        print(f"warning: {reason.message}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         for name in [arguments.name] if arguments.name else ["kernels", "steps"]:
-            importlib.import_module(COMMANDS[name][0]).run(arguments)
+            command = importlib.import_module(COMMANDS[name][0])
+            if name not in _UNTIMED and not arguments.allow_reference:
+                require_kernels(arguments, on_cpu=name in _CPU_ONLY)
+            command.run(arguments)
     except ModuleNotFoundError as error:
         print(f"error: {error}. Run: pip install '.[bench]'", file=sys.stderr)
         return 2

@@ -1,4 +1,4 @@
-// lbd_kernels._C: the CPU kernels behind CPython's limited API.
+// _lbd_cpu: the CPU kernels behind CPython's limited API.
 //
 // Nothing here includes or links torch, so one binary serves every torch and Python version.
 // Tensors arrive as addresses, which cannot be checked: lbd_kernels/_gate.py vouches for them.
@@ -224,8 +224,18 @@ PyMethodDef methods[] = {
 };
 
 PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "_C", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+    PyModuleDef_HEAD_INIT, "_lbd_cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit__C() { return PyModule_Create(&definition); }
+#define LBD_QUOTE(text) #text
+#define LBD_TEXT_OF(macro) LBD_QUOTE(macro)
+
+// setup.py defines LBD_SOURCES: see lbd_kernels/_backends/stamp.py.
+PyMODINIT_FUNC PyInit__lbd_cpu() {
+  PyObject* module = PyModule_Create(&definition);
+  if (module && PyModule_AddStringConstant(module, "SOURCES", LBD_TEXT_OF(LBD_SOURCES)) != 0) {
+    Py_CLEAR(module);
+  }
+  return module;
+}

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bench.vision import import_torchvision
-from lbd_kernels._backends import choice
+from lbd_kernels._backends import choice, stamp
 from lbd_kernels._backends.cuda.backend import CudaBackend
 from lbd_kernels._dropout import plan
 from lbd_kernels._variational import sampling
@@ -68,14 +68,13 @@ def emulated_extension(tmp_path_factory):
     """The extension, with SIMDe standing in for the AVX-512 intrinsics."""
     if not Path("/usr/include/simde").is_dir():
         missing("emulating AVX-512 needs SIMDe (Debian: libsimde-dev)")
-    path = tmp_path_factory.mktemp("emulated") / "_C.so"
+    path = tmp_path_factory.mktemp("emulated") / "_lbd_cpu.so"
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-Wno-psabi"]
     sources = [ROOT / "csrc/binding.cpp", *ROOT.glob("csrc/cpu/*.cpp")]
     include = f"-I{sysconfig.get_path('include')}"
-    subprocess.run(
-        ["c++", *flags, "-DLBD_EMULATE_AVX512", include, *sources, "-o", path], check=True
-    )
-    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("_C", path))
+    flags += ["-DLBD_EMULATE_AVX512", f"-DLBD_SOURCES={stamp.of_sources()}"]
+    subprocess.run(["c++", *flags, include, *sources, "-o", path], check=True)
+    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("_lbd_cpu", path))
 
 
 @pytest.fixture(scope="session")

@@ -80,6 +80,7 @@ def complete(jobs: Sequence[Job], folder: Path, processes: int) -> list[Any]:
                 pool = multiprocessing.get_context("spawn").Pool(processes)
                 each = stack.enter_context(pool).imap_unordered
             done = len(jobs) - len(pending)
-            for _ in tqdm(each(_run, pending), folder.name, len(jobs), initial=done, unit="run"):
+            finished = each(_run, pending)
+            for _ in tqdm(finished, folder.name, len(jobs), initial=done, unit="run", disable=None):
                 pass
     return [_read(file) for file in files]

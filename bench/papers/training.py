@@ -118,6 +118,7 @@ class Training:
         name = checkpoint.stem.rpartition("-")[0] if checkpoint else None
         line = 1 + sum(multiprocessing.current_process()._identity)
         options: dict[str, Any] = {"delay": 5, "mininterval": 5, "leave": False, "position": line}
+        options["disable"] = None  # Quiet unless the output is a terminal.
         with tqdm(None, name, self.total, initial=self.steps, unit="step", **options) as progress:
             while self.steps < self.total:
                 self._epoch(after_step, progress)

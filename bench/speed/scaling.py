@@ -45,7 +45,7 @@ def _readings(device: torch.device, steps: int) -> dict[str, list[int]]:
     readings: dict[str, list[int]] = {who: [] for who in _NAMES}
     calls = contenders.steps(WORKLOADS[SMALL_MLP], contenders.available(_NAMES), device)
     for who, call in calls.items():
-        for step in trange(1, steps + 1, desc=who, leave=False):
+        for step in trange(1, steps + 1, desc=who, leave=False, disable=None):
             call()
             if step % (steps // _READINGS) == 0:
                 readings[who].append(_held_bytes(device))

@@ -155,7 +155,7 @@ def settings(
     before = torch.get_num_threads()
     counts = threads if device.type == "cpu" else [before]
     try:
-        for count, name in tqdm([(c, n) for c in counts for n in names], unit="case"):
+        for count, name in tqdm([(c, n) for c in counts for n in names], unit="case", disable=None):
             torch.set_num_threads(count)
             torch.manual_seed(0)
             torch.compiler.reset()

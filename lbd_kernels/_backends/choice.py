@@ -27,12 +27,17 @@ class Unavailable(RuntimeError):
 def load(name: str) -> Backend:
     if name == "cpu":
         try:
-            from lbd_kernels._backends.cpu import CpuBackend
+            from lbd_kernels._backends.cpu import CpuBackend, is_stale
         except ImportError as error:
             raise Unavailable(
                 f"The C++ kernels did not load ({error}). Install a C++17 compiler and "
-                "Python's headers, then reinstall lbd-kernels with pip's --no-cache-dir."
+                "Python's headers, then install lbd-kernels with pip's -v and --no-cache-dir."
             ) from error
+        if is_stale():
+            raise Unavailable(
+                "The C++ kernels were built from other sources than this checkout's. Install it "
+                "again, with pip or make."
+            )
         return CpuBackend()
     if name == "triton":
         try:
@@ -89,7 +94,7 @@ def _unfit(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
 
 @functools.cache
 def _failure(name: str, trial: proof.Trial) -> str | None:
-    if _noise.is_capturing():  # Raised, since it is no verdict to remember.
+    if _noise.is_capturing():  # Raised and not returned, so that it is not cached as a failure.
         raise RuntimeError(
             "lbd checks each kernel at its first use, which a CUDA graph cannot record. "
             "Run one step of each kind before capturing."

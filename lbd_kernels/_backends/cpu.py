@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import lbd_kernels._C as native
+import _lbd_cpu as native
 from lbd_kernels._attention.form import AttentionForm
-from lbd_kernels._backends import Kernel
+from lbd_kernels._backends import Kernel, stamp
 from lbd_kernels._dropout.form import ACTIVATIONS, ESTIMATORS, Form, Wanted
 from lbd_kernels._noise import Key
 from lbd_kernels._torch import EXTENSION_FILE
@@ -42,6 +42,11 @@ def _find_parallel_for() -> int:
 
 
 _PARALLEL_FOR = _find_parallel_for()
+
+
+def is_stale() -> bool:
+    """Return whether this is a checkout, and the binary was built from other sources."""
+    return stamp.of_sources() not in (None, native.SOURCES)
 
 
 def instruction_sets() -> list[str]:

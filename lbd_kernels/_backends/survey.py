@@ -27,6 +27,7 @@ LAYOUTS = {
 
 class Verdict(NamedTuple):
     label: str
+    device: torch.device
     skipped: str | None = None  # Why the backend cannot run here.
     fault: str | None = None
 
@@ -105,7 +106,7 @@ def check_backends() -> Iterator[Verdict]:
     """Yield a verdict for each backend and dtype."""
     for label, backend, device in _candidates():
         if isinstance(backend, str):
-            yield Verdict(label, skipped=backend)
+            yield Verdict(label, device, skipped=backend)
             continue
         for dtype in choice.KERNEL_DTYPES:
-            yield Verdict(f"{label}, {dtype}", fault=first_fault(backend, device, dtype))
+            yield Verdict(f"{label}, {dtype}", device, fault=first_fault(backend, device, dtype))

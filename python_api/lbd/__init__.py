@@ -25,6 +25,8 @@ from lbd._speed.compare import compare_speed
 from lbd._tuning.schedule import RateSchedule
 from lbd._tuning.tuner import RateTuner
 
+__version__ = "0.2.0"
+
 __all__ = [
     "LearnableDropPath",
     "LearnableDropout",

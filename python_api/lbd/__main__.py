@@ -21,10 +21,10 @@ def _device(text: str) -> torch.device:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m lbd")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="learn a small network's drop rates on DIGITS")
+    demo = commands.add_parser("demo", help="speed up a small transformer, and tune its drop rates")
     default = "cuda" if torch.cuda.is_available() else "cpu"
     demo.add_argument("--device", type=_device, default=default, help=f"default: {default}")
-    commands.add_parser("check", help="hold this machine's backends against the reference")
+    commands.add_parser("check", help="compare this machine's kernels with the reference")
     arguments = parser.parse_args(argv)
     if arguments.command == "check":
         return 0 if _check.run() else 1

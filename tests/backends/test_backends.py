@@ -1,5 +1,6 @@
 """Choosing a backend, falling back aloud, and the check that guards an untried one."""
 
+import shutil
 import sys
 import warnings
 
@@ -8,7 +9,7 @@ import torch
 
 import lbd
 from lbd.__main__ import main
-from lbd_kernels._backends import choice, proof, survey
+from lbd_kernels._backends import choice, cpu, proof, stamp, survey
 from lbd_kernels._backends.reference import ReferenceBackend
 from lbd_kernels._dropout.form import ORDINARY, Wanted, make_form
 
@@ -117,8 +118,29 @@ def test_without_the_extension_the_reference_runs_and_says_so_once(monkeypatch, 
     assert "Install a C++17 compiler" in str(caught[0].message)
     with pytest.raises(RuntimeError, match="did not load"):
         lbd.use_backend("cpu")
-    assert main(["check"]) == 0
-    assert "No kernel was checked" in capsys.readouterr().out
+    assert main(["check"]) == 1
+    assert "FAILED   No kernel loaded for cpu" in capsys.readouterr().out
+
+
+def test_a_binary_from_other_sources_is_not_run(monkeypatch, tmp_path, capsys):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    shutil.copytree(stamp.CSRC, tmp_path / "csrc")
+    monkeypatch.setattr(stamp, "CSRC", tmp_path / "csrc")
+    assert not cpu.is_stale()
+    (tmp_path / "csrc/common/philox.h").write_text("// Edited.")
+    with pytest.warns(UserWarning, match="other sources than this checkout's. Install it again"):
+        assert lbd.backend() == "reference"
+    assert main(["check"]) == 1
+    assert "other sources" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("second", ["No nvcc.", Faulty(None)], ids=["neither", "one"])
+def test_the_check_needs_one_backend_for_each_gpu(second, monkeypatch, capsys):
+    found = [("cpu", Faulty(None), CPU), ("triton", "No Triton.", GPU), ("cuda", second, GPU)]
+    monkeypatch.setattr(survey, "_candidates", lambda: found)
+    monkeypatch.setattr(survey, "first_fault", lambda *trial: None)
+    assert main(["check"]) == isinstance(second, str)
+    assert ("No kernel loaded for cuda" in capsys.readouterr().out) == isinstance(second, str)
 
 
 @pytest.mark.parametrize("fault", [None, *FAULTS])

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+import lbd
 from bench.__main__ import main
 from bench.papers import uci, uci_data
 from bench.papers.uci_model import Recipe, score, train_and_score
@@ -161,3 +162,19 @@ def test_the_loader_names_what_is_wrong(data, tmp_path, name, damage, message):
 def test_bad_arguments(command, message, capsys):
     assert main(command) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["fused", "grid"])
+def test_a_timing_refuses_the_reference(name, tmp_path, capsys):
+    with lbd.use_backend("reference"):
+        assert main([name, "--preset", "smoke", "--out", str(tmp_path)]) == 2
+    assert "pass --allow-reference" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_timing_of_the_reference_says_what_it_is(tmp_path):
+    options = ["--preset", "smoke", "--threads", "1", "--out", str(tmp_path)]
+    with lbd.use_backend("reference"):
+        assert main(["fused", *options, "--allow-reference"]) == 0
+    assert "backend reference" in (tmp_path / "fused.md").read_text(encoding="utf-8")

@@ -2,21 +2,28 @@
 
 import torch
 
+import lbd
 from lbd_kernels import check_backends
 
 
 def run() -> bool:
-    """Print a line for each backend and dtype, and return whether none failed."""
-    print(f"torch {torch.__version__}; every kernel against the float64 reference")
-    passed = []
-    for label, skipped, fault in check_backends():
+    """Print a line for each backend and dtype. Return whether every device has sound kernels."""
+    print(f"lbd {lbd.__version__}, torch {torch.__version__}")
+    print("Every kernel against the float64 reference:")
+    checked: dict[torch.device, bool] = {}
+    failed = False
+    for label, device, skipped, fault in check_backends():
+        checked[device] = checked.get(device, False) or not skipped
+        failed |= bool(fault)
         if skipped:
             print(f"skipped  {label}: {skipped}")
-            continue
-        print(f"FAILED   {label}: {fault}" if fault else f"ok       {label}", flush=True)
-        passed.append(fault is None)
-    if not passed:
-        print("No kernel was checked: this machine has only the reference.")
-    elif not all(passed):
+        else:
+            print(f"FAILED   {label}: {fault}" if fault else f"ok       {label}", flush=True)
+    bare = [str(device) for device, any_kernel in checked.items() if not any_kernel]
+    if bare:
+        print(
+            f"FAILED   No kernel loaded for {' or '.join(bare)}, so the slow reference would run."
+        )
+    if failed:
         print('Do not train on a backend that failed: call lbd.use_backend("reference") first.')
-    return all(passed)
+    return not (bare or failed)

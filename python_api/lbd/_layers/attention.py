@@ -142,7 +142,7 @@ class _Redirect(TorchFunctionMode):
 
 
 class _Rate:
-    """Stands in for a positive ``dropout_p`` in torch's multi-head function, and holds the layer."""
+    """Stands in for ``dropout_p`` in torch's multi-head function, and holds the layer."""
 
     def __init__(self, layer: AttentionDropout, heads: int) -> None:
         self.layer, self.heads = layer, heads
