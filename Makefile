@@ -8,9 +8,9 @@ OLD_TRITON ?= triton
 
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
-SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*/*)
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/common/* csrc/cpu/*)
 
-.PHONY: demo test test-slow lint api bench gpu gpu-audit audit-triton-3.6 clean
+.PHONY: demo test test-slow test-torches lint site bench gpu gpu-audit audit-triton-3.6 clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m lbd demo
@@ -21,13 +21,18 @@ test: $(VENV)/.extra-dev
 test-slow: $(VENV)/.extra-dev
 	$(PYTEST) -m slow $(ARGS)
 
+# The oldest and the newest that the docs name.
+test-torches:
+	.ci/torch 2.10.0
+	.ci/torch 2.14.1
+
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-api: $(VENV)/.extra-dev
-	$(BIN)/python docs/build_api.py
+site: $(VENV)/.extra-dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
 
 bench: $(VENV)/.extra-bench
 	$(BIN)/python -m bench $(ARGS)
@@ -43,7 +48,7 @@ audit-triton-3.6: $(VENV)/.extra-dev $(VENV)/triton-3.6/.installed
 	PYTHONPATH=$(VENV)/triton-3.6 $(BIN)/python -m bench gpu-audit --only '$(OLD_TRITON)' --out bench-out/triton-3.6
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info lbd_kernels/*.so
+	rm -rf $(VENV) build dist *.egg-info _lbd_cpu.*so
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
@@ -56,12 +61,12 @@ $(VENV)/triton-3.6/.installed: $(VENV)/.torch
 
 # The build goes on without a compiler, so a stale binary must not outlive a failed one.
 $(VENV)/.installed: $(VENV)/.torch $(SOURCES)
-	rm -f lbd_kernels/*.so
+	rm -f _lbd_cpu.*so
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
 # torch is named again, or the newest torchvision would bring another.
 $(VENV)/.extra-%: $(VENV)/.torch $(SOURCES)
-	rm -f lbd_kernels/*.so
+	rm -f _lbd_cpu.*so
 	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$*]'
 	touch $@ $(VENV)/.installed

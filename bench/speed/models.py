@@ -4,8 +4,10 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as hf
+from matplotlib.figure import Figure
 
 import lbd
 from bench import report
@@ -15,6 +17,7 @@ from bench.vision import import_torchvision
 
 _ROUNDS = {"smoke": 5, "reduced": 9, "paper": 21}
 _OTHERS = "no dropout", "frozen", "learnable"
+_LABELS = "No dropout at all", "lbd, frozen rates", "lbd, every rate learned"
 
 
 def _measure(name: str, threads: int, size: Size, rounds: int) -> dict[str, Any]:
@@ -60,6 +63,23 @@ def _memory_table(rows: list[dict[str, Any]]) -> str:
     return report.table(["Model", "stock", *_OTHERS, "Gap closed"], cells)
 
 
+def _plot(rows: list[dict[str, Any]], title: str) -> Figure:
+    figure = Figure(figsize=(9, 1.4 + 0.45 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for i, (who, colour) in enumerate(zip(_OTHERS, ("0.7", "C0", "C1"), strict=True)):
+        ratios = np.array([row["timings"][who]["ratio"] for row in rows])
+        bounds = np.array([row["timings"][who]["interval"] for row in rows]).T
+        places = np.arange(len(rows)) + 0.27 * (i - 1)
+        axes.barh(places, ratios, 0.25, xerr=abs(bounds - ratios), color=colour, label=_LABELS[i])
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(range(len(rows)), [row["case"] for row in rows])
+    axes.set_xlabel("Time of a forward and backward, over that with stock dropout")
+    axes.set_title(title, fontsize="small")
+    axes.invert_yaxis()
+    figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    return figure
+
+
 def run(arguments: Namespace) -> None:
     size = Size(timing.pick_device(arguments), arguments.preset == "smoke")
     names = report.select(MODELS, arguments.only)
@@ -90,8 +110,6 @@ def run(arguments: Namespace) -> None:
         )
         sections += [f"## {heading}", _times_table(group)]
     sections += ["## MB saved for backward", _memory_table(groups[rows[0]["threads"]])]
-    machine = report.environment(size.device)
-    text = "\n\n".join([*sections, report.stamp(machine)])
-    report.write_text(
-        arguments.out, "models", machine, text, {"preset": arguments.preset, "rows": rows}
-    )
+    machine, data = report.environment(size.device), {"preset": arguments.preset, "rows": rows}
+    figure = _plot(group, f"{machine['hardware']}, {heading}")
+    report.write(arguments.out, "models", machine, "\n\n".join(sections), data, figure)

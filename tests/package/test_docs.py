@@ -1,5 +1,7 @@
-"""The code in the docs runs, and their links lead somewhere."""
+"""The code in the docs runs, and their links lead somewhere. `make site` checks the rest."""
 
+import ast
+import importlib
 import re
 import runpy
 from pathlib import Path
@@ -10,7 +12,10 @@ from tests.integrations.test_distributed import torchrun
 from tests.package.test_compatibility import PROMISED
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+}
 
 
 def code_in(page):
@@ -23,7 +28,7 @@ def test_the_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
     script.write_text(code_in(PAGES[name]), encoding="utf-8")
-    if name == "distributed.md":
+    if name == "docs/distributed.md":
         run = torchrun(script)
         assert run.returncode == 0, run.stderr
     else:
@@ -41,17 +46,38 @@ def test_the_links(name):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_api_reference_is_up_to_date_and_whole():
-    built = runpy.run_path(str(ROOT / "docs/build_api.py"))["build"]()
-    assert built == PAGES["api.md"].read_text(encoding="utf-8"), "Run make api."
-    for name, parameters in PROMISED.items():
-        if parameters is not None and not parameters.startswith("self"):
-            assert re.search(rf"`{re.escape(name)}\(.*`\n\n[^#]", built), f"{name} has no docstring"
+def test_no_block_of_code_escapes_being_run():
+    """.ci/torch runs the README's shell commands. Braces mark Sphinx's own directives."""
+    kinds = [
+        (name, kind)
+        for name, page in PAGES.items()
+        for kind in re.findall(r"^ *```(.*)", page.read_text("utf-8"), re.M)[::2]
+    ]
+    assert [pair for pair in kinds if not re.fullmatch(r"python|{.*}", pair[1])] == [
+        ("README.md", "sh")
+    ]
 
 
-@pytest.mark.parametrize("name", ["lbd-paper.md", "tuning.md"])
-def test_tables_of_results_are_the_published_ones(name):
-    results = "".join(path.read_text("utf-8") for path in ROOT.glob("bench/results/*.md"))
-    tables = re.findall(r"^\|.*\n\|---.*\n(?:\|.*\n)+", PAGES[name].read_text("utf-8"), re.M)
-    assert tables
-    assert [table for table in tables if table not in results] == []
+def test_every_public_name_has_a_docstring_and_a_place_in_the_api_reference():
+    modules = re.findall(r"automodule:: (.*)", PAGES["docs/api.md"].read_text("utf-8"))
+    documented = {
+        f"{module.__name__}.{name}"
+        for module in map(importlib.import_module, modules)
+        for name in module.__all__
+        if getattr(module, name).__doc__
+    }
+    calls = {name for name, given in PROMISED.items() if given and not given.startswith("self")}
+    assert calls - documented == set()
+
+
+def test_the_page_of_errors_quotes_real_messages():
+    texts = [
+        node.value
+        for folder in ("python_api", "lbd_kernels")
+        for path in (ROOT / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    quotes = re.findall(r"^\| `(.*?)` \|", PAGES["docs/errors.md"].read_text("utf-8"), re.M)
+    assert len(quotes) > 20
+    assert [quote for quote in quotes if not any(quote in text for text in texts)] == []
