@@ -121,7 +121,7 @@ def key_tensor(key: Key, device: torch.device) -> Tensor:
     return torch.full((), key, dtype=torch.int64, device=device)
 
 
-@torch.library.custom_op("lbd::draw_key", mutates_args=(), tags=torch.Tag.nondeterministic_seeded)
+@torch.library.custom_op("lbd::draw_key", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
 def _draw_key_op(like: Tensor) -> Tensor:
     return key_tensor(key_source(like.device)(), like.device)
 
