@@ -21,11 +21,11 @@ class PassingHook:
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
     """Return ``model.modules()`` in another order. Building no names makes it much faster."""
-    modules, seen = [model], {id(model), id(None)}
+    modules, seen = [model], {id(model)}
     for module in modules:
         children: Any = module._modules
         for child in children.values():
-            if id(child) not in seen:
+            if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)
     return modules
