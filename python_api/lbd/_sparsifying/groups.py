@@ -13,6 +13,10 @@ from lbd._pruning.units import Product, Units
 from lbd._sparsifying.saliency import Saliency
 from lbd._sparsifying.weights import QUIET
 
+# How much more a unit's multiplications count than its weights. The user names the size, so what
+# is left to choose is the speed.
+_WORK = 10
+
 
 def _width(product: Product, gone: Tensor) -> tuple[int, int]:
     """Return a layer's outputs, and the weights of each, without these units."""
@@ -68,7 +72,7 @@ class Groups:
         return (kept + self._unseen) / self.total
 
     def costs(self) -> Tensor:
-        """Return each unit's share of the weights, plus its share of the multiplications."""
+        """Return each unit's share of the weights, plus its weighted share of the work."""
         weights, work = torch.zeros(2, self.units.count, dtype=torch.float64, device="cpu")
         for product in self.units.products.values():
             rows, each = _width(product, self.gone)
@@ -81,7 +85,7 @@ class Groups:
                 own = labels.bincount(minlength=len(weights)) * count
                 weights, work = weights + own, work + own * product.positions
         live = self.candidates[~self.gone[self.candidates]]
-        return (weights / weights[live].sum() + work / work[live].sum()).clamp(min=1e-30)
+        return (weights / weights[live].sum() + _WORK * work / work[live].sum()).clamp(min=1e-30)
 
     def worth(self) -> Tensor:
         assert self.saliency is not None

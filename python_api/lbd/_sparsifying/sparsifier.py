@@ -22,7 +22,6 @@ from lbd._sparsifying.weights import SingleWeights
 _FORMAT = 1
 _NOISE = 0.025  # What the noise on the weights that stay may add to the loss, in nats.
 _WARM_UP = 0.15
-_EARLY = 0.5
 
 
 def _check(model: nn.Module, keep: float) -> list[VariationalLayer]:
@@ -148,7 +147,8 @@ class Sparsifier:
         self._asked = True
         # At its best variance, a weight's noise costs the loss half of the KL's weight.
         weights = sum(layer.weight.numel() for layer in self._layers)
-        left = weights * self._schedule.share(self._steps) ** _EARLY * self._keep ** (1 - _EARLY)
+        # Between those left now and at the end, so that the KL ranks weights before they are cut.
+        left = weights * math.sqrt(self._schedule.share(self._steps) * self._keep)
         warmth = min((self._steps + 1) / (_WARM_UP * self._total), 1)
         kl = torch.as_tensor(partial_kl(self._model, of_weights=True, tied=True))
         return kl * (warmth * 2 * _NOISE / left)
