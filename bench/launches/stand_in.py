@@ -13,6 +13,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bench.report import BenchError
+from lbd._objective import batch_dims
 from lbd_kernels import _noise
 from lbd_kernels._backends import choice
 
@@ -66,6 +67,7 @@ def install() -> None:
     torch.cuda.is_current_stream_capturing = lambda: False
     _noise.is_gpu = lambda device: True
     choice._failure = lambda name, trial: None  # type: ignore[assignment]
+    batch_dims._experiment = lambda *arguments: "apart"  # type: ignore[assignment]  # It reads losses.
     choice.choose_backend("triton")
 
 

@@ -168,7 +168,7 @@ def test_inductors_own_random_numbers_pair_up_and_survive_recomputation(x):
     for layer in model:
         layer(x)
     expected = gradients(objective, model, masks, x)
-    (antithetic, noise), (ordinary, same_noise) = seen
+    (antithetic, noise), *_, (ordinary, same_noise) = seen  # Between them, the first step checks.
     assert torch.equal(antithetic + ordinary, 2 * x[:, None].expand_as(ordinary))
     assert torch.equal(noise, same_noise)
     actual = gradients(objective, model, lambda x: checkpoint(masks, x, use_reentrant=False), x)

@@ -24,9 +24,8 @@ NO_COMPILER = {"CC": "no-such-compiler", "CXX": "no-such-compiler"}
 
 
 def python(*arguments, cwd, program=sys.executable, status=0, **env):
-    result = subprocess.run(
-        [program, *arguments], cwd=cwd, env=os.environ | env, capture_output=True, text=True
-    )
+    env = os.environ | {"TRITON_INTERPRET": "0"} | env  # The tests turn it on, and a user does not.
+    result = subprocess.run([program, *arguments], cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == status, result.stdout + result.stderr
     return result
 

@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -36,7 +37,10 @@ def problem(kind=VDARDRegressor, rows=300, width=12, noise=0.5, seed=0):
 @parametrize_with_checks([VDARDClassifier(), VDARDRegressor()])
 @pytest.mark.slow
 def test_scikit_learns_own_checks(estimator, check):
-    check(estimator)
+    with warnings.catch_warnings():
+        if "class_weight_classifiers" in repr(check):  # It lowers max_iter.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+        check(estimator)
 
 
 def test_digits_is_as_accurate_and_sparse_as_in_the_paper():
