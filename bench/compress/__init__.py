@@ -1,1 +1,1 @@
-"""Pretrained models and LeNets, cut to a size by the Sparsifier and by two peers."""
+"""Pretrained models and LeNets, cut to a size by the Sparsifier and by its peers."""

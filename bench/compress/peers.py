@@ -13,7 +13,7 @@ from lbd._sparsifying.schedule import Schedule
 class Magnitude(Groups):
     """The squared norm of all of a unit's weights, over the mean in its layer.
 
-    That is the default of torch-pruning (Fang et al. 2023), whose layers are then ranked together.
+    That is the default score of torch-pruning (Fang et al. 2023). All layers are ranked together.
     """
 
     def note_gradients(self, kept: float) -> None:
@@ -29,6 +29,17 @@ class Magnitude(Groups):
                 total.index_add_(0, axis.labels, norms / norms[~self.gone[axis.labels]].mean())
                 count.index_add_(0, axis.labels, torch.ones_like(norms))
         return total / count.clamp(min=1)
+
+
+class UniformMagnitude(Magnitude):
+    """Every layer loses the same share of its units, as it does by default in torch-pruning."""
+
+    def worth(self) -> Tensor:
+        worth = super().worth().masked_fill(self.gone, -1)
+        for family in self.units.families():
+            places = worth[family].argsort(stable=True).argsort()
+            worth[family] = (places.double() + 0.5) / len(family)
+        return worth
 
 
 class Taylor(Groups):
@@ -52,7 +63,11 @@ class Taylor(Groups):
         return self._mean / self.costs()
 
 
-PEERS: dict[str, type[Magnitude | Taylor]] = {"Magnitude": Magnitude, "Taylor": Taylor}
+PEERS: dict[str, type[Magnitude | Taylor]] = {
+    "Magnitude": Magnitude,
+    "Uniform magnitude": UniformMagnitude,
+    "Taylor": Taylor,
+}
 
 
 class Peer:
