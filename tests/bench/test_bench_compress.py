@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from bench.__main__ import main
-from bench.compress.peers import Peer
+from bench.compress.peers import PEERS, Peer
 from lbd._sparsifying.schedule import Schedule
 from tests.bench import datasets_on_disk as disk
 
@@ -20,7 +20,7 @@ def test_every_method_lands_on_the_size(tmp_path):
     assert main([*command, "--only", "ResNet", "MiniLM"]) == 0
     for task in json.loads((tmp_path / "compress.json").read_text())["tasks"].values():
         dense, *rows = task["rows"]
-        assert [row["method"] for row in rows] == ["Sparsifier", "Magnitude", "Taylor"]
+        assert [row["method"] for row in rows] == ["Sparsifier", *PEERS]
         for row in rows:
             assert row["runs"][0]["kept"] == pytest.approx(row["keep"], rel=0.05)
             assert row["runs"][0]["parameters"] < dense["runs"][0]["parameters"]
@@ -37,3 +37,14 @@ def test_each_peer_keeps_what_its_score_prefers(name, stays):
     peer.before_update()
     peer.step()
     assert model[2].weight.tolist() == [stays]
+
+
+@pytest.mark.parametrize(("name", "widths"), [("Magnitude", [2, 8]), ("Uniform magnitude", [4, 4])])
+def test_uniform_magnitude_cuts_each_layer_alike(name, widths):
+    model = nn.Sequential(*(nn.Linear(*n) for n in ((1, 8), (8, 8), (8, 1))))
+    for layer in model:
+        layer.weight.data.fill_(1)
+    model[0].weight.data[0] = model[1].weight.data[:, 0] = 9  # The rest are far below the mean.
+    Peer(name, model, model[:2], torch.ones(3, 1), Schedule(0.28, 1)).step()
+    kept = [int(layer.weight.any(1).sum()) for layer in model[:2]]
+    assert kept == widths
