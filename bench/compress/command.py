@@ -48,9 +48,9 @@ def _ratios(contenders: timing.Contenders, preset: str) -> dict[str, timing.Rati
 
 
 def _inference(jobs: Jobs, preset: str) -> list[timing.Ratio]:
-    """The first seed's models, on a training batch's worth of test examples."""
+    """Each way's last model, on a training batch's worth of test examples."""
     contenders: timing.Contenders = {}
-    for way, (job, *_) in jobs.items():
+    for way, (*_, job) in jobs.items():
         task, data, *_, file = job.arguments
         try:
             model = lbd.load_pruned(task.net(data, task.smoke), file).requires_grad_(False)
