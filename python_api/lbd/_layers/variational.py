@@ -14,7 +14,7 @@ from lbd._common.modules import NARROW, check_number, forgive_missing, warn_narr
 from lbd._common.stalls import warn_under_stock_trainer
 from lbd._layers.loading import StartsAfterMeta
 from lbd._layers.symbolic import record_call
-from lbd_kernels import group_norms, sample, torch_private, variational_linear
+from lbd_kernels import group_norms, group_sums, sample, torch_private, variational_linear
 
 
 def check_threshold(value: Any) -> float:
@@ -144,7 +144,7 @@ class VariationalLayer(StartsAfterMeta):
         """Return each group's mean. The backward of mean() would write a weight-sized tensor."""
         within = self._within(log_sigma2)
         size = math.prod([log_sigma2.shape[d] for d in within])
-        return log_sigma2.sum(within, keepdim=True) / max(size, 1)
+        return group_sums(log_sigma2, within) / max(size, 1)
 
     def _log_alpha(self, weight: Tensor, log_sigma2: Tensor) -> Tensor:
         signal, log_noise = self._signal_and_log_noise(weight, log_sigma2)
