@@ -64,10 +64,11 @@ def _inference(jobs: Jobs, preset: str) -> list[timing.Ratio]:
 def _step(job: runs.Job, preset: str) -> timing.Ratio:
     """A whole step with Adam and the Sparsifier, early in a run, beside a dense one."""
     task, data, *_ = job.arguments
+    batch = torch.arange(task.schedule.batch)  # One for both: its longest text sets its length.
     contenders: timing.Contenders = {}
     for way in (Way(DENSE), Way(OURS, task.target)):
         training, _ = trials.prepare(task, data, way)
-        contenders[way.method] = functools.partial(training.step, training.batches()[0])
+        contenders[way.method] = functools.partial(training.step, batch)
     return _ratios(contenders, preset)[OURS]
 
 

@@ -97,7 +97,6 @@ COST_NOTE = (
 
 def costs(trainings: Mapping[str, Training], baseline: str, preset: str) -> dict[str, Cost]:
     """Time steps that take turns. The runs' own times depend on what else the machine did."""
-    memory.keep_freed_memory()
     steps = {name: partial(t.step, torch.arange(t.batch)) for name, t in trainings.items()}
     with runs.one_thread():
         rounds = "smoke" if preset == "smoke" else "paper"

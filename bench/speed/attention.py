@@ -102,8 +102,6 @@ def run(arguments: Namespace) -> None:
     names = report.select(CASES, arguments.only or (["x 8 x 16"] if smoke else None))
     report.make_folder(arguments.out)
     peaks = {n: _peaks(n, device) for n in ((16, 160) if smoke else _LENGTHS)}
-    if not smoke:
-        memory.keep_freed_memory()
     rows = [
         _measure(name, threads, device, arguments.preset)
         for threads, name in timing.settings(names, device, arguments.threads)

@@ -77,8 +77,6 @@ def run(arguments: Namespace) -> None:
     smoke = arguments.preset == "smoke"
     names = report.select(CASES, arguments.only or (["small"] if smoke else None))
     report.make_folder(arguments.out)
-    if not smoke:
-        memory.keep_freed_memory()
     rows = []
     for threads, name in timing.settings(names, device, arguments.threads):
         calls = contenders(CASES[name], device, compiled=not smoke)

@@ -58,8 +58,6 @@ def run(arguments: Namespace) -> None:
     report.make_folder(arguments.out)
     for _ in timing.settings([name], device, arguments.threads[:1]):
         readings = _readings(device, steps)  # First, so that a leak has no freed memory to fill.
-        if arguments.preset != "smoke":
-            memory.keep_freed_memory()
         growth = _growth(WORKLOADS[name], device, arguments.preset)
 
     figure = Figure(figsize=(8, 4), layout="constrained")

@@ -88,8 +88,6 @@ def run(arguments: Namespace) -> None:
     smoke = arguments.preset == "smoke"
     names = report.select(WORKLOADS, arguments.only or (["small"] if smoke else None))
     report.make_folder(arguments.out)
-    if not smoke:
-        memory.keep_freed_memory()
     rows = [
         _measure(name, threads, device, arguments.preset)
         for threads, name in timing.settings(names, device, arguments.threads)

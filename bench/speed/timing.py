@@ -20,6 +20,7 @@ import torch
 from tqdm import tqdm
 
 from bench.report import BenchError
+from bench.speed import memory
 
 Contenders = dict[str, Callable[[], object]]
 _ROUNDS = {"smoke": 1, "reduced": 4, "paper": 12}
@@ -84,7 +85,9 @@ def _burst(call: Callable[[], object], count: int, device: torch.device) -> floa
 class _Turns:
     """Warms the contenders up, and then collects the microseconds of each one's turns."""
 
-    def __init__(self, contenders: Mapping[str, Any], device: torch.device) -> None:
+    def __init__(self, contenders: Mapping[str, Any], device: torch.device, preset: str) -> None:
+        if preset != "smoke":
+            memory.keep_freed_memory()
         self.contenders, self.device, self.rounds = contenders, device, 0
         for call in contenders.values():
             _burst(call, 1, device)
@@ -117,7 +120,7 @@ class _Turns:
 
 
 def measure(contenders: Contenders, device: torch.device, preset: str) -> dict[str, Time]:
-    samples = _Turns(contenders, device).run(_ROUNDS[preset])
+    samples = _Turns(contenders, device, preset).run(_ROUNDS[preset])
     return {name: Time.of(own) for name, own in samples.items()}
 
 
@@ -125,7 +128,7 @@ def measure_rounds(
     contenders: Mapping[str, Callable[[], object]], device: torch.device, preset: str
 ) -> dict[str, np.ndarray]:
     """Return each contender's microseconds in each round, for :class:`Ratio`."""
-    turns, (most, budget) = _Turns(contenders, device), _BUDGETS[preset]
+    turns, (most, budget) = _Turns(contenders, device, preset), _BUDGETS[preset]
     affordable = int(budget / (sum(turns.seconds.values()) * (1 if turns.long else 5)))
     samples = turns.run(min(max(affordable, _ROUNDS[preset]), most))
     return {name: np.median(own, axis=1) for name, own in samples.items()}

@@ -15,7 +15,7 @@ import lbd
 from bench import report
 from bench.lenets import NETS, Layer
 from bench.speed import eager_variational as eager
-from bench.speed import memory, results, timing
+from bench.speed import results, timing
 from lbd_kernels import sample
 
 EAGER = "eager PyTorch"
@@ -120,8 +120,6 @@ def run(arguments: Namespace) -> None:
     smoke = arguments.preset == "smoke"
     names = report.select(CASES, arguments.only or (["100 x", "LeNet-5"] if smoke else None))
     report.make_folder(arguments.out)
-    if not smoke:
-        memory.keep_freed_memory()
     if absent := [name for name, module in PEERS.items() if not importlib.util.find_spec(module)]:
         cure = f"pip install --no-deps {' '.join(absent)}"
         print(f"Not timing {' or '.join(absent)}. For that, run: {cure}", file=sys.stderr)

@@ -10,8 +10,8 @@ from bench.__main__ import main
 from bench.papers import uci, uci_data
 from bench.papers.uci_model import Recipe, score, train_and_score
 from bench.report import BenchError
+from bench.speed import memory, timing
 from bench.speed.eager import EagerDropout
-from bench.speed.timing import Time
 from lbd_kernels import reference
 
 
@@ -178,3 +178,11 @@ def test_a_timing_of_the_reference_says_what_it_is(tmp_path):
     with lbd.use_backend("reference"):
         assert main(["fused", *options, "--allow-reference"]) == 0
     assert "backend reference" in (tmp_path / "fused.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("measure", [timing.measure, timing.measure_rounds])
+def test_every_timing_first_stops_malloc_from_handing_memory_back(measure, monkeypatch):
+    events = []
+    monkeypatch.setattr(memory, "keep_freed_memory", lambda: events.append("keep"))
+    measure({"one": lambda: events.append("call")}, torch.device("cpu"), "reduced")
+    assert events[:2] == ["keep", "call"]

@@ -7,7 +7,10 @@ import torch
 from torch import nn
 
 from bench.__main__ import main
+from bench.compress import command as compress
 from bench.compress.peers import PEERS, Peer
+from bench.compress.tasks import TASKS
+from bench.grid.data import Data
 from lbd._sparsifying.schedule import Schedule
 from tests.bench import datasets_on_disk as disk
 
@@ -24,6 +27,21 @@ def test_every_method_lands_on_the_size(tmp_path):
         for row in rows:
             assert row["runs"][0]["kept"] == pytest.approx(row["keep"], rel=0.05)
             assert row["runs"][0]["parameters"] < dense["runs"][0]["parameters"]
+
+
+def test_both_timed_steps_get_the_same_batch(tmp_path):
+    seen, examples = set(), (torch.randn(100, 3), torch.zeros(100, dtype=torch.long))
+
+    def net(data, smoke):
+        model = nn.Sequential(nn.Linear(3, 2))
+        model.register_forward_pre_hook(lambda _, args: seen.add(args[0].sum().item()))
+        return model
+
+    task = TASKS["LeNet-5, MNIST"].for_smoke()
+    task = task._replace(net=net, source=lambda *_: Data(examples, examples, examples))
+    (job,), _ = compress.plan("tiny", task, tmp_path, "smoke", tmp_path).values()
+    compress._step(job, "smoke")
+    assert len(seen) == 1
 
 
 @pytest.mark.parametrize(("name", "stays"), [("Magnitude", [1, 1, 0, 0]), ("Taylor", [0, 1, 1, 0])])
