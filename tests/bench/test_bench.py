@@ -48,7 +48,7 @@ def test_the_timing_benchmarks_write_a_table_json_and_a_plot(tmp_path):
 
 
 def test_a_very_short_time_is_not_rounded_to_zero():
-    assert [Time.of(np.array([t])).median for t in (0.04, 12.34)] == [0.04, 12.3]
+    assert [timing.Time.of(np.array([t])).median for t in (0.04, 12.34)] == [0.04, 12.3]
 
 
 @pytest.mark.parametrize("channels", [False, True])
