@@ -1,4 +1,4 @@
-"""Norms and sums over groups of weights, with quicker backward passes than torch's."""
+"""The norms and sums of group sparsity, with quicker backward passes than torch's."""
 
 from typing import Any
 
@@ -37,6 +37,19 @@ class _ChannelsLastSums(Function):
         return grad.expand(ctx.shape).contiguous(memory_format=torch.channels_last), None
 
 
+class _SquareSums(Function):
+    """Backward takes one product, where torch's takes two and adds them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
+        ctx.save_for_backward(_gate.savable(x))
+        return (x * x).sum(dim, keepdim=True, dtype=x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * (2 * grad), None
+
+
 def group_norms(weight: Tensor, dims: tuple[int, ...]) -> Tensor:
     """Return the Euclidean norms over ``dims``, which keep a size of 1."""
     if _gate.route(weight) == _gate.DIRECT:
@@ -50,3 +63,10 @@ def group_sums(weight: Tensor, dims: tuple[int, ...]) -> Tensor:
     if direct and weight.is_contiguous(memory_format=torch.channels_last):
         return _ChannelsLastSums.apply(weight, dims)
     return weight.sum(dims, keepdim=True)
+
+
+def square_sums(x: Tensor, dim: int) -> Tensor:
+    """Return the sums of squares over ``dim``, which keeps a size of 1."""
+    if _gate.route(x) == _gate.DIRECT:
+        return _SquareSums.apply(x, dim)
+    return (x * x).sum(dim, keepdim=True, dtype=x.dtype)
