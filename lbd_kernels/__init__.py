@@ -18,5 +18,5 @@ from lbd_kernels._noise import Key, is_capturing, key_fingerprint, key_tensor, o
 from lbd_kernels._variational.form import KL_CONSTANTS, Constants, KlForm, SampleForm
 from lbd_kernels._variational.kl import variational_kl
 from lbd_kernels._variational.linear import variational_linear
-from lbd_kernels._variational.norms import group_norms, group_sums, square_sums
+from lbd_kernels._variational.norms import group_norms
 from lbd_kernels._variational.sampling import sample

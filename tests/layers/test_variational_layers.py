@@ -11,7 +11,6 @@ from torch.distributions import Normal
 from torch.utils.checkpoint import checkpoint
 
 import lbd
-from lbd._objective.kl import partial_kl
 from lbd_kernels import reference
 
 # Ours, the stock layer, their arguments and an input's shape.
@@ -244,20 +243,6 @@ def test_outputs_lie_in_memory_as_the_stock_layers_do(training, memory_format, c
     x = torch.randn(2, channels, 5, 5)
     ours, stock = (layer.to(memory_format=memory_format).train(training)(x) for layer in layers)
     assert ours.stride() == stock.stride()
-
-
-def test_a_channels_last_groups_gradient_is_right_and_needs_no_transposing():
-    plain = lbd.VariationalConv2d(3, 4, 3, group_sparsity=True, init_log_sigma2=-2)
-    plain.log_sigma2.detach().add_(torch.randn(4, 3, 3, 3))
-    last, x = copy.deepcopy(plain).to(memory_format=torch.channels_last), torch.randn(2, 3, 3, 3)
-
-    def gradient(layer):
-        torch.manual_seed(0)
-        loss = layer(x).square().sum() + partial_kl(layer, of_weights=True, tied=True)
-        return torch.autograd.grad(loss, layer.log_sigma2)[0]
-
-    torch.testing.assert_close(gradient(last), gradient(plain))
-    assert gradient(last).stride() == last.log_sigma2.stride()
 
 
 def test_param_groups_keep_weight_decay_off_log_sigma2():

@@ -14,14 +14,7 @@ from lbd._common.modules import NARROW, check_number, forgive_missing, warn_narr
 from lbd._common.stalls import warn_under_stock_trainer
 from lbd._layers.loading import StartsAfterMeta
 from lbd._layers.symbolic import record_call
-from lbd_kernels import (
-    group_norms,
-    group_sums,
-    sample,
-    square_sums,
-    torch_private,
-    variational_linear,
-)
+from lbd_kernels import group_norms, sample, torch_private, variational_linear
 
 
 def check_threshold(value: Any) -> float:
@@ -151,7 +144,7 @@ class VariationalLayer(StartsAfterMeta):
         """Return each group's mean. The backward of mean() would write a weight-sized tensor."""
         within = self._within(log_sigma2)
         size = math.prod([log_sigma2.shape[d] for d in within])
-        return group_sums(log_sigma2, within) / max(size, 1)
+        return log_sigma2.sum(within, keepdim=True) / max(size, 1)
 
     def _log_alpha(self, weight: Tensor, log_sigma2: Tensor) -> Tensor:
         signal, log_noise = self._signal_and_log_noise(weight, log_sigma2)
@@ -195,22 +188,22 @@ class VariationalLayer(StartsAfterMeta):
         with torch.autocast(mean.device.type, enabled=False) if autocast else nullcontext():
             x = input.to(dtype)  # Autocast would take x.square() in float32.
             if self.group_sparsity:
-                variance = self._group_variance(x, mean)
+                variance = self._group_variance(x * x, mean)
             else:
                 variance = self._map(x * x, self.log_sigma2.exp().to(dtype), None)
         return sample(mean, variance)
 
-    def _group_variance(self, x: Tensor, mean: Tensor) -> Tensor:
+    def _group_variance(self, squares: Tensor, mean: Tensor) -> Tensor:
         """A group's weights share one variance, so its noise needs only the input's norm."""
-        shared = self._mean_log_sigma2(self.log_sigma2).exp().to(x.dtype)
-        summed, channel = self._summed(x, mean), 1 - shared.dim()
+        shared = self._mean_log_sigma2(self.log_sigma2).exp().to(squares.dtype)
+        summed, channel = self._summed(squares, mean), 1 - shared.dim()
         if mean.stride(channel) == 1:  # In the mean's order in memory, it needs no copy.
             return (summed.movedim(channel, -1) * shared.view(-1)).movedim(-1, channel)
         return summed * shared.view(-1, *[1] * (shared.dim() - 2))
 
-    def _summed(self, x: Tensor, mean: Tensor) -> Tensor:
-        """Sum the squares of what each output reads, in a shape that broadcasts against it."""
-        return square_sums(x, -1)
+    def _summed(self, squares: Tensor, mean: Tensor) -> Tensor:
+        """Return the sum of what each output reads, in a shape that broadcasts against it."""
+        return squares.sum(-1, keepdim=True, dtype=squares.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # log_sigma2 never follows the model below float32: in bfloat16, -10 + 0.02 is -10.
@@ -337,10 +330,10 @@ class _VariationalConv(VariationalLayer):
     def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._conv_forward(x, in_format_of(self.log_sigma2, weight), bias)
 
-    def _summed(self, x: Tensor, mean: Tensor) -> Tensor:
+    def _summed(self, squares: Tensor, mean: Tensor) -> Tensor:
         kernel, groups = self.log_sigma2.shape[2:], self.groups
         channel = -1 - len(kernel)
-        sums = square_sums(x.unflatten(channel, (groups, -1)), channel).squeeze(channel)
+        sums = squares.unflatten(channel, (groups, -1)).sum(channel, dtype=squares.dtype)
         sums = self._conv_forward(sums, sums.new_ones(groups, 1, *kernel), None)
         return (
             sums if groups == 1 else sums.repeat_interleave(mean.shape[channel] // groups, channel)
