@@ -1,18 +1,17 @@
 import ctypes
 import importlib.util
 import os
-import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
 import torch
 
 from bench.vision import import_torchvision
-from lbd_kernels._backends import choice, stamp
+from lbd_kernels._backends import choice
 from lbd_kernels._backends.cuda.backend import CudaBackend
 from lbd_kernels._dropout import plan
 from lbd_kernels._variational import sampling
+from tests import emulators
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
@@ -64,36 +63,16 @@ def missing(reason):
 
 
 @pytest.fixture(scope="session")
-def emulated_extension(tmp_path_factory):
-    """The extension, with SIMDe standing in for the AVX-512 intrinsics."""
+def emulated_extension():
     if not Path("/usr/include/simde").is_dir():
         missing("emulating AVX-512 needs SIMDe (Debian: libsimde-dev)")
-    path = tmp_path_factory.mktemp("emulated") / "_lbd_cpu.so"
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-Wno-psabi"]
-    sources = [ROOT / "csrc/binding.cpp", *ROOT.glob("csrc/cpu/*.cpp")]
-    include = f"-I{sysconfig.get_path('include')}"
-    flags += ["-DLBD_EMULATE_AVX512", f"-DLBD_SOURCES={stamp.of_sources()}"]
-    subprocess.run(["c++", *flags, include, *sources, "-o", path], check=True)
-    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("_lbd_cpu", path))
+    spec = importlib.util.spec_from_file_location("_lbd_cpu", emulators.avx512())
+    return importlib.util.module_from_spec(spec)
 
 
 @pytest.fixture(scope="session")
-def cuda_on_host(tmp_path_factory):
-    """The library of csrc/cuda, built for the host: see cuda_on_host/. If AddressSanitizer has been
-    preloaded, it is built for that.
-    """
-    path, shim = (
-        tmp_path_factory.mktemp("cuda") / "kernels.so",
-        ROOT / "tests/backends/cuda_on_host",
-    )
-    flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
-    flags += ["-O1", "-fsanitize=alignment", "-fno-sanitize-recover"]  # As a GPU would, stop.
-    if "asan" in os.environ.get("LD_PRELOAD", ""):
-        flags += ["-O0", "-fsanitize=address,undefined"]
-    sources = ["-DLBD_EMULATE_CUDA", "-xc++", *ROOT.glob("csrc/cuda/*.cu"), shim / "grid.cpp"]
-    env = os.environ | {"LD_PRELOAD": ""}
-    subprocess.run(["c++", *flags, f"-I{shim}", *sources, "-o", path], check=True, env=env)
-    return ctypes.CDLL(str(path))
+def cuda_on_host():
+    return ctypes.CDLL(str(emulators.cuda()))
 
 
 def _hasten_the_interpreter(monkeypatch):
