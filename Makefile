@@ -5,6 +5,8 @@ TORCH ?= torch==2.13.0
 JOBS ?= 2
 # What the audit compiles with the oldest Triton.
 OLD_TRITON ?= triton
+# The reduced audit has fewer cases of attention.
+AUDIT ?= paper
 
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
@@ -42,10 +44,10 @@ gpu:
 	PYTHONPATH=python_api$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m bench gpu $(ARGS)
 
 gpu-audit: $(VENV)/.extra-dev audit-triton-3.6
-	$(BIN)/python -m bench gpu-audit
+	$(BIN)/python -m bench gpu-audit --preset $(AUDIT)
 
 audit-triton-3.6: $(VENV)/.extra-dev $(VENV)/triton-3.6/.installed
-	PYTHONPATH=$(VENV)/triton-3.6 $(BIN)/python -m bench gpu-audit --only '$(OLD_TRITON)' --out bench-out/triton-3.6
+	PYTHONPATH=$(VENV)/triton-3.6 $(BIN)/python -m bench gpu-audit --only $(OLD_TRITON) --out bench-out/triton-3.6 --preset $(AUDIT)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info _lbd_cpu.*so

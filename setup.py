@@ -6,7 +6,7 @@ from glob import glob
 
 from setuptools import Extension, find_packages, setup
 
-STAMP = runpy.run_path("lbd_kernels/_backends/stamp.py")["of_sources"]()
+STAMP = runpy.run_path("lbd_kernels/_runtime/stamp.py")["of_sources"]()
 
 if sys.platform == "win32":
     FLAGS = ["/std:c++17", "/O2"]

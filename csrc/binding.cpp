@@ -1,7 +1,7 @@
 // _lbd_cpu: the CPU kernels behind CPython's limited API.
 //
 // Nothing here includes or links torch, so one binary serves every torch and Python version.
-// Tensors arrive as addresses, which cannot be checked: lbd_kernels/_gate.py vouches for them.
+// Tensors arrive as addresses, which cannot be checked: lbd_kernels/_runtime/gate.py vouches for them.
 #include <Python.h>
 
 #include <cstring>
@@ -231,7 +231,7 @@ PyModuleDef definition = {
 #define LBD_QUOTE(text) #text
 #define LBD_TEXT_OF(macro) LBD_QUOTE(macro)
 
-// setup.py defines LBD_SOURCES: see lbd_kernels/_backends/stamp.py.
+// setup.py defines LBD_SOURCES: see lbd_kernels/_runtime/stamp.py.
 PyMODINIT_FUNC PyInit__lbd_cpu() {
   PyObject* module = PyModule_Create(&definition);
   if (module && PyModule_AddStringConstant(module, "SOURCES", LBD_TEXT_OF(LBD_SOURCES)) != 0) {

@@ -3,20 +3,33 @@
 This is the op table: all that ``lbd`` may use. It changes freely between releases.
 """
 
-from lbd_kernels import _torch as torch_private
-from lbd_kernels._attention.prepare import attention
-from lbd_kernels._backends.choice import backend_name, choose_backend, host_kernel
-from lbd_kernels._backends.survey import check_backends
-from lbd_kernels._dropout.call import Call as DropoutCall
-from lbd_kernels._dropout.form import PICK_LEVELS, Fused
-from lbd_kernels._dropout.linear import redrawing_linear
-from lbd_kernels._dropout.prepare import prepare as prepare_dropout
-from lbd_kernels._dropout.tokens import Recipient, attach_gap, is_token
-from lbd_kernels._gate import check_input
-from lbd_kernels._layout import Layout
-from lbd_kernels._noise import Key, is_capturing, key_fingerprint, key_tensor, one_cpu_key, rank
-from lbd_kernels._variational.form import KL_CONSTANTS, Constants, KlForm, SampleForm
-from lbd_kernels._variational.kl import variational_kl
-from lbd_kernels._variational.linear import variational_linear
-from lbd_kernels._variational.norms import group_norms
-from lbd_kernels._variational.sampling import sample
+from lbd_kernels._ops.attention.prepare import attention, fused_attention
+from lbd_kernels._ops.attention.stock import through_torch
+from lbd_kernels._ops.dropout.call import Call as DropoutCall
+from lbd_kernels._ops.dropout.form import PICK_LEVELS, Fused
+from lbd_kernels._ops.dropout.linear import redrawing_linear
+from lbd_kernels._ops.dropout.plan import backend_name
+from lbd_kernels._ops.dropout.prepare import prepare as prepare_dropout
+from lbd_kernels._ops.dropout.stock import stock_dropout, torch_drops, without_noise
+from lbd_kernels._ops.dropout.tokens import Recipient, attach_gap, is_token
+from lbd_kernels._ops.variational.form import KL_CONSTANTS, Constants, KlForm, SampleForm
+from lbd_kernels._ops.variational.kernels import KL, SAMPLE
+from lbd_kernels._ops.variational.kl import variational_kl
+from lbd_kernels._ops.variational.linear import variational_linear
+from lbd_kernels._ops.variational.norms import group_norms
+from lbd_kernels._ops.variational.sampling import sample
+from lbd_kernels._runtime import torch_private
+from lbd_kernels._runtime.choice import choose_backend, chosen_backend, host_kernel
+from lbd_kernels._runtime.gate import check_input
+from lbd_kernels._runtime.keys import (
+    Key,
+    is_capturing,
+    key_fingerprint,
+    key_tensor,
+    one_cpu_key,
+    rank,
+)
+from lbd_kernels._runtime.layout import Layout
+from lbd_kernels._runtime.race import TORCH, watch_races
+from lbd_kernels._runtime.routes import is_accelerated
+from lbd_kernels._runtime.survey import check_backends, check_races

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from bench.vision import import_torchvision
-from lbd_kernels._backends import choice
-from lbd_kernels._backends.cuda.backend import CudaBackend
-from lbd_kernels._dropout import plan
-from lbd_kernels._variational import sampling
+from lbd_kernels._ops.dropout import plan
+from lbd_kernels._ops.variational import sampling
+from lbd_kernels._runtime import choice
+from lbd_kernels._runtime.cuda.backend import CudaBackend
 from tests import emulators
 
 if not torch.cuda.is_available():
@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(config, items):
 
     for item in items:  # Triton's interpreter takes most of a second for each of these.
         basic = item.path.name == "test_parity.py" and "16" not in item.name
-        if backend(item) == "triton" and not basic:
+        if backend(item) == "triton" and not (basic or item.get_closest_marker("quick")):
             item.add_marker(pytest.mark.slow)
     if chosen := config.getoption("backend", None):
         items[:] = [item for item in items if backend(item) in chosen]
@@ -110,7 +110,7 @@ def _load(request, monkeypatch):
         choice.load("cpu")
     except choice.Unavailable as error:
         missing(str(error))
-    from lbd_kernels._backends import cpu
+    from lbd_kernels._runtime import cpu
 
     if name == "avx512-emulated":
         if cpu.instruction_sets()[0] != "avx2":
@@ -124,7 +124,10 @@ def _load(request, monkeypatch):
 
 def _force(request, monkeypatch):
     backend = _load(request, monkeypatch)
-    monkeypatch.setattr(choice, "select", lambda *call: (request.param, backend))
+    monkeypatch.setattr(choice, "select", lambda *call: backend)
+    monkeypatch.setattr(
+        choice, "chosen", backend.name if backend.name in choice.GPU_NAMES else None
+    )
     forget_plans()
     on_gpu = request.param in ("triton", "cuda") and torch.cuda.is_available()
     return torch.device("cuda" if on_gpu else "cpu")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lbd_kernels._backends import stamp
+from lbd_kernels._runtime import stamp
 
 ROOT = Path(__file__).parent.parent
 SHIM = ROOT / "tests/backends/cuda_on_host"

@@ -13,6 +13,7 @@ class Instruction(NamedTuple):
     jumps_to: int | None = None
     call: bool = False  # Its cost includes the subroutine's.
     atomic: bool = False
+    product: bool = False  # It runs on the matrix units.
     loads: int = 0  # Bits of global memory.
     stores: int = 0
 
@@ -44,7 +45,8 @@ def _sass(text: str) -> list[Instruction]:
             code.append(Instruction(goes_on=optional))
         else:
             loads, stores = bits * (name == "LDG"), bits * (name == "STG")
-            code.append(Instruction(atomic=name.startswith("ATOM"), loads=loads, stores=stores))
+            kind = {"atomic": name.startswith("ATOM"), "product": name.endswith("MMA")}
+            code.append(Instruction(**kind, loads=loads, stores=stores))
     return code
 
 

@@ -130,3 +130,12 @@ def typical_thread(
     if not candidates:
         raise ValueError(f"No route reads {read} bytes and writes {written} in each step.")
     return max(candidates)[1]
+
+
+def main_loop(code: list[Instruction]) -> int:
+    """Count the instructions in the first inner loop that has matrix products, if any does."""
+    for end, step in enumerate(code):
+        loop = [] if step.jumps_to is None else code[step.jumps_to : end + 1]
+        if any(own.product for own in loop):
+            return len(loop)
+    return 0

@@ -1,6 +1,7 @@
 """The two GPU backends, changed to compile and note each launch instead of making it."""
 
 import functools
+import math
 import os
 import shutil
 import struct
@@ -17,11 +18,11 @@ from triton.backends.compiler import GPUTarget
 
 from bench.audit.listings import Kernel, from_amdgcn, from_cuobjdump
 from bench.report import BenchError
-from lbd_kernels._backends.cuda import build as cuda_build
-from lbd_kernels._backends.cuda.backend import CudaBackend
-from lbd_kernels._backends.tiling import GROUP, THREADS, cdiv
-from lbd_kernels._backends.triton.backend import TritonBackend
-from lbd_kernels._backends.triton.launcher import Launcher
+from lbd_kernels._runtime.cuda import build as cuda_build
+from lbd_kernels._runtime.cuda.backend import CudaBackend
+from lbd_kernels._runtime.tiling import GROUP, cdiv
+from lbd_kernels._runtime.triton.backend import TritonBackend
+from lbd_kernels._runtime.triton.launcher import Launcher
 
 TRITON_TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -37,6 +38,8 @@ class Launch(NamedTuple):
     threads: int
     steps: int = 1  # Of GROUP elements, for each thread.
     unrolled: bool = False  # The compiler is free to unroll its loop.
+    shared: int = 0  # Bytes of shared memory.
+    tile: int = 0  # Elements for each thread, in a loop of matrix products.
 
 
 def _disassemble(binary: Path, tools: Path | None = None) -> dict[tuple[str, str], Kernel]:
@@ -86,9 +89,11 @@ class _Compiler(Launcher):
     def by_triton(self, *arguments: Any) -> None:
         compiled = self.kernel.run(*arguments, grid=(1,), warmup=True, **self.fixed, **self.options)
         asm, steps = compiled.asm, self.fixed.get("ROWS", self.fixed.get("STEPS", 1))
+        threads = compiled.metadata.num_warps * self.recorder.warp
+        tile = self.fixed.get("ROWS", 0) * self.fixed.get("COLUMNS", [0])[0] // threads
         code = from_amdgcn(asm["amdgcn"]) if "amdgcn" in asm else _read_cubin(asm["cubin"])
-        launch = Launch(compiled.name, code, self.programs * THREADS, steps, unrolled=True)
-        self.recorder.launches.append(launch)
+        about = math.prod(self.grid) * threads, steps, True, compiled.metadata.shared, tile
+        self.recorder.launches.append(Launch(compiled.name, code, *about))
 
     first_call = by_triton
 

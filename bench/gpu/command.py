@@ -1,7 +1,9 @@
 """``python -m bench gpu``: checks run side by side, and timings alone."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
+import io
 import json
 import os
 import shutil
@@ -16,15 +18,16 @@ from pathlib import Path
 import torch
 
 from bench import report
-from bench.gpu import stages, tables, timings
+from bench.gpu import ops, stages, tables, timings
 from bench.gpu.stages import Outcome, Stage
 from bench.speed import timing
-from lbd_kernels._backends.cuda import build as cuda_build
+from lbd_kernels._runtime.cuda import build as cuda_build
 
 # Seconds from the start by which each phase is stopped. What matters most goes first.
 _MODELS = "real models"
-DEADLINES = {"parity": 130, "BERT step timings": 260, "checks": 370, _MODELS: 450}
-DEADLINES |= {"kernel timings": 505, "step timings": 550, "sanitizer": 580}
+DEADLINES = {ops.FIRST: 60, timings.ATTENTION: 115, timings.MODEL_STEPS: 175}
+DEADLINES |= {timings.COMPILED_STEPS: 260, "parity": 340, ops.CHECKS: 420, ops.RACES: 440}
+DEADLINES |= {_MODELS: 490, "kernel timings": 530, "step timings": 560, "sanitizer": 580}
 _CORES = os.cpu_count() or 1
 _PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 _PARITY = [
@@ -37,6 +40,7 @@ _CHECKS = {  # The names of tests in tests/backends/test_gpu.py hold these words
     "torch.compile": "compiled",
     "a side stream and a second GPU": "side_stream or second_gpu",
     "attention": "attentions",
+    "the choice by time": "raced",
     "host syncs": "waits",
 }
 
@@ -58,6 +62,7 @@ def checks(on_gpu: bool) -> list[Stage]:
         *parity,
         "triton",
         "tests/backends/test_triton_kernels.py",
+        "tests/kernels/test_attention_on_triton.py",
         *[f"-n{workers}"] * (workers > 1),
     )
     found = [
@@ -113,7 +118,7 @@ def _write(
     cells = [[o.name, o.status, o.detail, f"{o.seconds:.0f}"] for o in outcomes]
     title = "# On a GPU" if device.type == "cuda" else "# A rehearsal: nothing here ran on a GPU"
     sections = [title, report.table(["Stage", "Result", "", "Seconds"], cells)]
-    targets = tables.against_targets(rows, backends)
+    targets = tables.against_targets(rows, [timings.RACED, *backends])
     if rows:
         sections += ["## Forward and backward, and whole steps", tables.times_table(rows)]
         sections += ["## Targets", tables.targets_table(targets)]
@@ -135,8 +140,9 @@ def run(arguments: Namespace) -> None:
     if on_gpu and device.index:
         raise report.BenchError("The checks use the first GPU. Pick with CUDA_VISIBLE_DEVICES.")
     backends = ["triton", *["cuda"] * (not torch.version.hip)] if on_gpu else ["cpu"]
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(max(_CORES // 2, 2)) as pool:
-        lines, everything = Path(scratch, "timings"), checks(on_gpu)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(max(_CORES - 2, 2)) as pool:
+        lines = Path(scratch, "timings")
+        everything = [*ops.stages(device, backends, lines), *checks(on_gpu)]
         for group in timings.GROUPS:
             script = sys.executable, "-m", "bench.gpu.timings", group, str(device)
             command = *script, arguments.preset, str(lines), *backends
@@ -154,9 +160,13 @@ def run(arguments: Namespace) -> None:
             return outcome
 
         outcomes: list[Outcome] = []
-        for phase in DEADLINES:
-            turn = [stage for stage in everything if stage.phase == phase and stage.name in names]
+        chosen = [stage for stage in everything if stage.name in names]
+        for phase in filter({stage.phase for stage in chosen}.__contains__, DEADLINES):
+            turn = [stage for stage in chosen if stage.phase == phase]
             outcomes += pool.map(attempt, turn)
-        _write(arguments.out, device, outcomes, _read_rows(lines), backends)
+            # After each phase, so that a run which is cut short leaves what it found.
+            with contextlib.redirect_stdout(io.StringIO()) as text:
+                _write(arguments.out, device, outcomes, _read_rows(lines), backends)
+        print(text.getvalue(), end="")
     if any(outcome.bad for outcome in outcomes):
         sys.exit(1)

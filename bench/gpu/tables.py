@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bench import report
-from bench.gpu.timings import FUSED, LARGE, VARIATIONAL
+from bench.gpu import headline
+from bench.gpu.timings import COMPILED_STEPS, FUSED, GROUPS, LARGE, MODEL_STEPS, VARIATIONAL
+from bench.speed.attention import OURS, WITH
 from bench.speed.results import STOCK
 from bench.speed.variational import EAGER
 
@@ -22,6 +24,15 @@ class Target(NamedTuple):
 
 
 TARGETS = (
+    *(
+        Target(f"Speed-up of {name}", name, OURS, WITH, 2 if case.mask else 1.3)
+        for name, case in headline.ATTENTION_CASES.items()
+        if case.shape[2] >= 512
+    ),
+    *(
+        Target(f"Frozen: speed-up of a step of {name}", name, "lbd frozen", "stock", 1 / 1.02)
+        for name in (*GROUPS[MODEL_STEPS], *GROUPS[COMPILED_STEPS])
+    ),
     Target("Frozen: share of a copy's bandwidth", LARGE, "lbd frozen", _COPY, 0.85),
     Target("Learned: share of a copy's bandwidth", LARGE, "lbd learned", _COPY, 0.85, 5 / 4),
     Target(f"Frozen: speed-up over {STOCK}", LARGE, "lbd frozen", STOCK, 1.15),
@@ -68,5 +79,6 @@ def times_table(rows: Sequence[_Row]) -> str:
         for who, time in row["microseconds"].items():
             speed_up = _speed_up(row, who, row["baseline"])
             own.append([who, f"{time['median']:,.0f}", f"{speed_up:.2f}" if speed_up else ""])
+        own += [[who, "refuses this case", ""] for who in row.get("refused", ())]
         cells += [[row["case"] * (i == 0), *line] for i, line in enumerate(own)]
     return report.table(["Case", "Contender", "µs", "Speed-up over the first"], cells)

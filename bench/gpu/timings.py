@@ -1,6 +1,6 @@
 """The timings of the GPU command. As a script, it appends a line of JSON for each case.
 
-They are the other benchmarks' contenders, with each of ours on both backends.
+They are the other benchmarks' contenders, with each of ours as users get it, and forced.
 """
 
 import json
@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 import lbd
-from bench.models.encoder import Encoder
+from bench.gpu import headline
 from bench.speed import contenders, fused, kernels, timing, variational
 from bench.speed.contenders import BETWEEN, FLIP
 from bench.speed.results import STOCK
-from bench.speed.workloads import MLP, WORKLOADS, sentences
+from bench.speed.workloads import MLP, WORKLOADS
 
 _Calls = Mapping[str, Callable[[], object]]
 _Build = Callable[[torch.device, bool], _Calls]  # The flag is for the smoke preset.
@@ -27,6 +27,12 @@ _NARROW = torch.bfloat16
 # Large tensors are several times any GPU's cache, and outlast Python's share of a call.
 _LARGE, _ODD = (2**16, 4096), (2**16 - 1, 4099)
 LARGE, FUSED, VARIATIONAL = "large, bfloat16", "GELU and residual, large", "variational MLP"
+ATTENTION, MODEL_STEPS, COMPILED_STEPS = (
+    "attention timings",
+    "step timings of models",
+    "compiled timings",
+)
+RACED = "raced"  # In place of a backend: what users get, which is each race's winner.
 _STEPS = (STOCK, "lbd frozen", "lbd one pass", "lbd ARM", FLIP, BETWEEN)
 
 
@@ -56,46 +62,20 @@ def _step(name: str, compiled: bool = False) -> _Build:
     return build
 
 
-def _bert(compiled: bool) -> _Build:
-    """Forward and backward under autocast. Each block is compiled, so that twelve cost one."""
-
-    def build(device: torch.device, smoke: bool) -> _Calls:
-        x, y = (tensor.to(device) for tensor in sentences(*((4, 3) if smoke else (128, 32))))
-        size = {"layers": 1, "width": 8} if smoke else {"layers": 12, "width": 768}
-
-        def step(model: Encoder, objective: contenders.Objective) -> None:
-            with torch.autocast(device.type, _NARROW):
-                loss = objective(model, x, y)
-            loss.backward()
-            model.zero_grad()
-
-        calls = {}
-        for name in (
-            STOCK,
-            "no dropout",
-            "lbd frozen",
-            "lbd one pass",
-            *["lbd ARM"] * (not compiled),
-        ):
-            with device:
-                model = Encoder(contenders.CONTENDERS[name].dropout, **size)
-            for block in list(model.blocks)[1:] if compiled else ():
-                block.compile(backend="eager" if smoke else "inductor")
-            calls[name] = partial(step, model, contenders.CONTENDERS[name].objective)
-        return calls
-
-    return build
-
-
 def _variational(name: str) -> _Build:
     return lambda device, smoke: variational.CASES[name](device, False)
 
 
 # The first contender of each is its baseline.
 GROUPS: dict[str, dict[str, _Build]] = {
-    "BERT step timings": {
-        "BERT-base, 32 x 128 tokens": _bert(compiled=False),
-        "BERT-base, 32 x 128 tokens, compiled": _bert(compiled=True),
+    ATTENTION: {
+        name: partial(headline.attention_calls, case)
+        for name, case in headline.ATTENTION_CASES.items()
+    },
+    MODEL_STEPS: {name: partial(headline.step_calls, name, False) for name in headline.STEP_CASES},
+    COMPILED_STEPS: {
+        f"{name}, compiled": partial(headline.step_calls, name, True)
+        for name in headline.STEP_CASES[:2]
     },
     "kernel timings": {
         LARGE: _layer(kernels.Case(_LARGE, dtype=_NARROW), compiled=True),
@@ -119,7 +99,7 @@ GROUPS: dict[str, dict[str, _Build]] = {
 
 
 def _on(backend: str, call: Callable[[], object]) -> None:
-    with lbd.use_backend(backend):
+    with lbd.use_backend(None if backend == RACED else backend):
         call()
 
 
@@ -149,11 +129,19 @@ def measure(
         return {"baseline": next(iter(calls)), "microseconds": microseconds}
 
     (row,) = _attempt("the case", run, errors) or [{"baseline": "", "microseconds": {}}]
-    return row | {"errors": errors}
+    refused = [name for name in errors if name.startswith(headline.PEER)]
+    return row | {
+        "errors": {n: why for n, why in errors.items() if n not in refused},
+        "refused": refused,
+    }
 
 
 def main(group: str, device: str, preset: str, path: str, *backends: str) -> int:
-    failed = False
+    # Only the first backend has attention, and naming another would compile a model again.
+    forced = {ATTENTION: 1, MODEL_STEPS: 1, COMPILED_STEPS: 0}.get(group)
+    backends, failed = (RACED, *backends[:forced]), False
+    if group in (MODEL_STEPS, COMPILED_STEPS) and preset == "paper":
+        preset = "reduced"  # Fewer rounds, since GPU time is short.
     for name, build in GROUPS[group].items():
         if preset != "smoke" or not name.startswith(("encoder", "VGG")):
             torch.manual_seed(0)

@@ -33,17 +33,6 @@ class Case(NamedTuple):
     most_time: float | None = None  # Over the first of its group.
 
 
-class _OneOp(nn.Module):
-    """``nn.Dropout`` as a GPU runs it: one operator each way. On a CPU it is several."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.mask = torch.ones(())
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * self.mask
-
-
 def _sites() -> dict[str, Case]:
     x, upstream = torch.ones(_SHAPE, requires_grad=True), torch.ones(_SHAPE)
     rows, mask = len(x), torch.ones(_SHAPE)
@@ -72,7 +61,7 @@ def _sites() -> dict[str, Case]:
 
     return {
         "one torch op each way": Case(one_pass(mask.mul)),
-        "nn.Dropout's stand-in": Case(one_pass(_OneOp())),
+        "nn.Dropout's stand-in": Case(one_pass(nn.Dropout(0.1))),
         "frozen": Case(learned(lbd.LearnableDropout(0.1, learn=False)), 2, 2),
         "one learned rate": Case(learned(lbd.LearnableDropout(0.1)), 2, 2),
         "a rate per feature": Case(learned(lbd.LearnableDropout(0.1, num_features=16)), 3, 3),
@@ -82,21 +71,50 @@ def _sites() -> dict[str, Case]:
     }
 
 
+def _attention() -> dict[str, Case]:
+    leaves = [torch.ones(3, 4, 2, 16).transpose(1, 2).requires_grad_() for _ in range(3)]
+    logit, padding = torch.ones(1, requires_grad=True), torch.ones(3, 1, 4, 4, dtype=torch.bool)
+    upstream, ours = leaves[0].detach(), lbd.functional.scaled_dot_product_attention
+
+    def both_ways(attend: Any, *rates: Tensor, **options: Any) -> Callable[[], object]:
+        return lambda: torch.autograd.grad(attend(*leaves, **options), [*leaves, *rates], upstream)
+
+    return {
+        "torch's stand-in": Case(both_ways(F.scaled_dot_product_attention, dropout_p=0.1)),
+        "frozen": Case(both_ways(ours, dropout_p=0.1), 4),
+        "a learned rate": Case(both_ways(ours, logit, keep_logit=logit), 5),
+        "frozen, with a mask of unaligned rows": Case(
+            both_ways(ours, attn_mask=padding, dropout_p=0.1), 7
+        ),
+    }
+
+
 def _bert(to: str | None) -> Any:
-    """BERT-base's depth. A GPU does attention's dropout inside its attention kernel."""
+    """BERT-base's depth."""
     import_torchvision()
     sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    config = transformers.BertConfig(
-        **sizes, max_position_embeddings=8, attention_probs_dropout_prob=0.0
-    )
+    rates = {} if to else {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.BertConfig(**sizes, **rates, max_position_embeddings=8)
     model = transformers.BertForSequenceClassification(config).train()
     if to in ("frozen", "learnable", "variational"):
         lbd.convert(model, to)
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if type(child) is nn.Dropout and child.p:
-                setattr(parent, name, _OneOp() if to else nn.Identity())
     return model
+
+
+def _encoder(to: str) -> Any:
+    layer = nn.TransformerEncoderLayer(8, 1, 8, batch_first=True)
+    model = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
+    if to != "stock":
+        lbd.convert(model, to)
+    return model
+
+
+def _lost(build: Callable[[str], Any], run: Callable[[Any], Tensor]) -> dict[str, Case]:
+    def step(to: str) -> Callable[[], object]:
+        leaves = list((model := build(to)).parameters())
+        return lambda: torch.autograd.grad(run(model).sum(), leaves)
+
+    return {"stock": Case(step("stock")), "frozen": Case(step("frozen"), most_time=1.05)}
 
 
 def _steps() -> dict[str, Case]:
@@ -118,10 +136,10 @@ def _steps() -> dict[str, Case]:
         return call
 
     return {
-        "nn.Dropout's stand-in": Case(step("stock")),
+        "stock": Case(step("stock")),
         "no dropout": Case(step(None)),
-        "frozen": Case(step("frozen"), most_time=1.15),
-        "one pass": Case(step("learnable"), most_time=1.15),
+        "frozen": Case(step("frozen")),
+        "one pass": Case(step("learnable")),
         "ARM": Case(step("learnable", "arm")),
         "flip": Case(step("learnable", "flip")),
     }
@@ -141,10 +159,23 @@ def _kl() -> dict[str, Case]:
     }
 
 
-GROUPS = {"one site": _sites, "BERT-base step": _steps, "BERT-base KL": _kl}
+_LOST = ", where torch wins every race"
+GROUPS: dict[str, Callable[[], dict[str, Case]]] = {
+    "one site": _sites,
+    "one attention": _attention,
+    "BERT-base step": _steps,
+    f"BERT-base step{_LOST}": partial(
+        _lost, _bert, lambda model: model(torch.ones(3, 4, dtype=torch.int64)).logits
+    ),
+    f"nn.TransformerEncoder step{_LOST}": partial(
+        _lost, _encoder, lambda model: model(torch.ones(3, 4, 8))
+    ),
+    "BERT-base KL": _kl,
+}
 
 
 def measure(group: str, preset: str) -> list[dict[str, Any]]:
+    lbd.use_backend(None if group.endswith(_LOST) else "triton")
     cases = GROUPS[group]()
     counts = {name: stand_in.count_launches(case.call) for name, case in cases.items()}
     calls = {name: case.call for name, case in cases.items()}

@@ -20,7 +20,8 @@ from bench.speed.timing import Ratio
 _NOTICE = (
     "**These are not GPU timings.** Triton's real launcher ran on tiny CPU tensors, over a driver "
     "that does nothing. The times are the host's share of a forward and backward, without the "
-    "driver's own. Ratios are to the first row of each table, with 95% intervals."
+    "driver's own. lbd's kernels are forced, unless a heading says that torch wins. "
+    "Ratios are to the first row of each table, with 95% intervals."
 )
 
 

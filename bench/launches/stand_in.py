@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 from torch.profiler import ProfilerActivity, profile
 
 from bench.report import BenchError
 from lbd._objective import batch_dims
-from lbd_kernels import _noise
-from lbd_kernels._backends import choice
+from lbd_kernels._runtime import choice, keys, race
+from lbd_kernels._runtime.results import TORCH, Result
 
 _LIBRARY = "libcuda.so.1"
 _NO_WORK = ("empty", "new_empty", "_unsafe_view", "resize_", "lift_fresh", "_local_scalar_dense")
@@ -53,6 +56,30 @@ class _Generator:
         pass
 
 
+def _stand_in_for_torch() -> None:
+    """On a GPU, torch's dropout and attention are one operator each way. On a CPU they are many."""
+    attend, one = F.scaled_dot_product_attention, torch.ones(())
+
+    def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        return input * one if p and training else input
+
+    def attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        if has_torch_function_unary(query):
+            given = query, key, value, attn_mask, dropout_p, is_causal
+            return handle_torch_function(attention, [query], *given, **options)
+        return attend(query, key, value, attn_mask, 0.0, is_causal, **options)
+
+    F.dropout, F.scaled_dot_product_attention = dropout, attention  # type: ignore[assignment]
+
+
 def install() -> None:
     """Take over this process, which must have been started in the environment of :func:`build`."""
     import triton
@@ -65,10 +92,11 @@ def install() -> None:
     triton.runtime.driver.set_active(driver)
     torch.cuda.default_generators = (_Generator(),)  # type: ignore[assignment]
     torch.cuda.is_current_stream_capturing = lambda: False
-    _noise.is_gpu = lambda device: True
+    keys.is_gpu = lambda device: True
     choice._failure = lambda name, trial: None  # type: ignore[assignment]
     batch_dims._experiment = lambda *arguments: "apart"  # type: ignore[assignment]  # It reads losses.
-    choice.choose_backend("triton")
+    race._decide = lambda contest: Result(TORCH)  # It matters only if no backend is named.
+    _stand_in_for_torch()
 
 
 def _torch_launches(event: Any) -> int:

@@ -15,7 +15,7 @@ from bench import report
 from bench.speed import memory, timing
 
 P = 0.1
-_WITH, _WITHOUT, _OURS, _LEARNED = "torch", "torch, no dropout", "lbd", "lbd, learned rate"
+WITH, WITHOUT, OURS, LEARNED = "torch", "torch, no dropout", "lbd", "lbd, learned rate"
 
 
 class Case(NamedTuple):
@@ -42,7 +42,7 @@ CASES = {
 _LENGTHS = (512, 5120)
 
 
-def contenders(case: Case, device: torch.device) -> timing.Contenders:
+def contenders(case: Case, device: torch.device, p: float = P) -> timing.Contenders:
     batch, heads, length, width = case.shape
     options: Any = {"dtype": case.dtype, "device": device}
     # The heads are split off by a view, as a model's are.
@@ -55,7 +55,7 @@ def contenders(case: Case, device: torch.device) -> timing.Contenders:
         mask = (torch.arange(length, device=device) < lengths).repeat(1, 1, length, 1)
     elif case.mask == "bias":
         leaves.append(mask := torch.randn(1, heads, length, length, requires_grad=True, **options))
-    logit = torch.tensor(1 - P).logit().requires_grad_()
+    logit = torch.tensor(1 - p, device=device).logit().requires_grad_()
 
     def both_ways(function: Callable[..., Tensor], *rates: Tensor, **rate: Any) -> Any:
         forward = partial(function, *operands, mask, is_causal=case.causal, **rate)
@@ -63,16 +63,16 @@ def contenders(case: Case, device: torch.device) -> timing.Contenders:
 
     ours = lbd.functional.scaled_dot_product_attention
     return {
-        _WITH: both_ways(F.scaled_dot_product_attention, dropout_p=P),
-        _WITHOUT: both_ways(F.scaled_dot_product_attention),
-        _OURS: both_ways(ours, dropout_p=P),
-        _LEARNED: both_ways(ours, logit, keep_logit=logit),
+        WITH: both_ways(F.scaled_dot_product_attention, dropout_p=p),
+        WITHOUT: both_ways(F.scaled_dot_product_attention),
+        OURS: both_ways(ours, dropout_p=p),
+        LEARNED: both_ways(ours, logit, keep_logit=logit),
     }
 
 
 def _measure(name: str, threads: int, device: torch.device, preset: str) -> dict[str, Any]:
     rounds = timing.measure_rounds(contenders(CASES[name], device), device, preset)
-    pairs = (_OURS, _WITH), (_OURS, _WITHOUT), (_LEARNED, _OURS)
+    pairs = (OURS, WITH), (OURS, WITHOUT), (LEARNED, OURS)
     return {
         "case": name,
         "threads": threads,
@@ -83,18 +83,18 @@ def _measure(name: str, threads: int, device: torch.device, preset: str) -> dict
 
 def _times_table(rows: list[dict[str, Any]]) -> str:
     cells = [
-        [row["case"], f"{row['microseconds'][_WITH]['median'] / 1000:,.2f}"]
+        [row["case"], f"{row['microseconds'][WITH]['median'] / 1000:,.2f}"]
         + [timing.Ratio(**ratio) for ratio in row["ratios"].values()]
         for row in rows
     ]
     return report.table(
-        ["Batch x heads x length x width", f"{_WITH}, ms", *rows[0]["ratios"]], cells
+        ["Batch x heads x length x width", f"{WITH}, ms", *rows[0]["ratios"]], cells
     )
 
 
 def _peaks(length: int, device: torch.device) -> dict[str, int]:
     calls = contenders(Case((1, 2, length, 64)), device)
-    return {who: memory.peak_bytes(calls[who], device) for who in (_WITH, _WITHOUT, _OURS)}
+    return {who: memory.peak_bytes(calls[who], device) for who in (WITH, WITHOUT, OURS)}
 
 
 def run(arguments: Namespace) -> None:
@@ -116,7 +116,7 @@ def run(arguments: Namespace) -> None:
     cells = [[f"{n:,}", *(f"{b / 1e6:,.1f}" for b in own.values())] for n, own in peaks.items()]
     sections += [
         "## Peak MB of tensors, for two heads of width 64",
-        report.table(["Length", _WITH, _WITHOUT, _OURS], cells),
+        report.table(["Length", WITH, WITHOUT, OURS], cells),
     ]
     machine = report.environment(device)
     text = "\n\n".join([*sections, report.stamp(machine)])

@@ -1,4 +1,4 @@
-// The variants of the dropout kernels, numbered as lbd_kernels/_dropout/form.py numbers them.
+// The variants of the dropout kernels, numbered as lbd_kernels/_ops/dropout/form.py numbers them.
 #pragma once
 
 namespace lbd {

@@ -1,5 +1,5 @@
 // Picking the entry of an example's mask that the flip estimator inverts.
-// pick_flips in lbd_kernels/_dropout/composed.py is the specification.
+// pick_flips in lbd_kernels/_ops/dropout/composed.py is the specification.
 #pragma once
 
 #include <cmath>

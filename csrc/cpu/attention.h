@@ -26,7 +26,7 @@ struct Attention {
   double scale;
   Heads query, key, value;
   Heads mask;  // [queries, keys], or null. It may have strides of zero.
-  Heads output;
+  Heads output;  // Forward only.
   float* softmax;  // [batch, heads, queries, 2]: each row's largest score, and one over its sum.
   // Backward only. The keys' and values' have a head for each of the queries'.
   Heads grad_output, grad_query, grad_key, grad_value;

@@ -5,8 +5,24 @@
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLowest = std::numeric_limits<float>::lowest();
-// Sixteen queries in a row take neighbouring places in the noise.
-constexpr int kNoiseRun = 16;
+// A word of the noise serves this many queries, and the words come for so many keys at a time.
+constexpr int kNoiseQueries = 32, kNoiseKeys = 16;
+
+// The bit of a word that each query takes, for a vector of queries from q on.
+LBD_INLINE Integers bits_of_queries(int64_t q) {
+  static constexpr uint32_t kBits[kNoiseQueries] = {
+      1u << 0, 1u << 1, 1u << 8,  1u << 9,  1u << 16, 1u << 17, 1u << 24, 1u << 25,
+      1u << 2, 1u << 3, 1u << 10, 1u << 11, 1u << 18, 1u << 19, 1u << 26, 1u << 27,
+      1u << 4, 1u << 5, 1u << 12, 1u << 13, 1u << 20, 1u << 21, 1u << 28, 1u << 29,
+      1u << 6, 1u << 7, 1u << 14, 1u << 15, 1u << 22, 1u << 23, 1u << 30, 1u << 31};
+  Integers bits;
+  std::memcpy(&bits, kBits + q % kNoiseQueries, sizeof bits);
+  return bits;
+}
+
+LBD_INLINE Floats where_kept(int32_t word, Integers bits, Floats value) {
+  return (bits & word) == 0 ? Floats{} : value;
+}
 
 // exp(x) for x <= 0. It is 0 below -50, so that no later product is subnormal, which is slow.
 LBD_INLINE Floats exp_of_negative(Floats x) {
@@ -117,7 +133,7 @@ struct Tiles {
     return job.softmax + 2 * ((batch * job.heads + head) * job.queries + first_query);
   }
 
-  // Calls visit() for each tile that has any weight, with its scores and its draws ready.
+  // Calls visit() for each tile that has any weight, with its scores and its mask ready.
   template <class Visit>
   void for_each_tile(Visit visit) {
     const int64_t end = job.causal ? std::min(job.keys, first_query + query_count) : job.keys;
@@ -138,8 +154,8 @@ struct Tiles {
     }
   }
 
-  // The draws of the vector of queries from column q. Each key's are kNoiseRun after the last's.
-  const uint16_t* draws(int64_t q) const { return bits[q / kNoiseRun] + q % kNoiseRun; }
+  // For each key of the tile, the word whose bits are set for the kept weights of column q's run.
+  const int32_t* kept(int64_t q) const { return words[q / kNoiseQueries]; }
 
   const Attention& job;
   const int64_t width, value_width;  // In whole vectors.
@@ -151,12 +167,30 @@ struct Tiles {
   int64_t first_query = 0, query_count = 0, columns = 0, first_key = 0, key_count = 0;
 
  private:
+  // A weight is kept if its 16-bit number is below the level. The comparison goes from the low
+  // bits to the high ones, for 32 queries at once.
   void draw_tile() {
-    const int64_t runs = (job.queries + kNoiseRun - 1) / kNoiseRun, row = (job.keys + 15) / 16 * 16;
-    const int64_t first = (batch * job.heads + head) * runs + first_query / kNoiseRun;
-    for (int64_t run = 0; run * kNoiseRun < columns; ++run) {
-      const int64_t position = ((first + run) * row + first_key) * kNoiseRun;
-      draw(job.noise_key, position, key_count * kNoiseRun, bits[run]);
+    constexpr int kWords = 8 * kNoiseKeys, kDraws = 2 * kWords;
+    const int64_t groups = (job.keys + kNoiseKeys - 1) / kNoiseKeys;
+    const int64_t count = (key_count + kNoiseKeys - 1) / kNoiseKeys;
+    const uint64_t start = (uint64_t(batch * job.heads + head) << 32) * kDrawsPerCounter;
+    const int32_t level = keep == keep ? int32_t(keep * 65536.0f) : 0;  // The rate may be NaN.
+    alignas(64) uint16_t draws[kTile / kNoiseKeys * kDraws];
+    for (int64_t run = 0; run * kNoiseQueries < columns; ++run) {
+      const int64_t group = (first_query / kNoiseQueries + run) * groups + first_key / kNoiseKeys;
+      draw(job.noise_key, int64_t(start + group * kDraws), count * kDraws, draws);
+      for (int64_t key = 0; key < count * kNoiseKeys; key += kWidth) {
+        const uint16_t* own = draws + key / kNoiseKeys * kDraws + key % kNoiseKeys * 2;
+        Integers word;
+        std::memcpy(&word, own, sizeof word);
+        Integers below = ((word & 511) - (level & 511)) >> 31;
+        LBD_UNROLL
+        for (int i = 1; i < 8; ++i) {
+          std::memcpy(&word, own + 2 * kNoiseKeys * i, sizeof word);
+          below = (below & ~word) | ((below | ~word) & -(level >> (8 + i) & 1));
+        }
+        std::memcpy(words[run] + key, &below, sizeof below);
+      }
     }
   }
 
@@ -199,5 +233,5 @@ struct Tiles {
     return true;
   }
 
-  alignas(64) uint16_t bits[kTile / kNoiseRun][kTile * kNoiseRun];
+  alignas(64) int32_t words[kTile / kNoiseQueries][kTile];
 };

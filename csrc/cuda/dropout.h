@@ -30,7 +30,7 @@ struct Noise {
   const float* logits;  // [features], or null for a frozen rate
   double frozen_keep;
   int64_t features;
-  const float* boundaries;  // From lbd_kernels/_backends/workspace.py.
+  const float* boundaries;  // From lbd_kernels/_runtime/workspace.py.
 
   // The result of cpu/keep_prob.h, without float64, in which most GPUs are slow. A quick sigmoid
   // leaves two levels to choose from, and a table has the logit at which one becomes the other.

@@ -1,4 +1,4 @@
-// How Python starts a kernel. lbd_kernels/_backends/cuda picks it, and works out its grid.
+// How Python starts a kernel. Each op's cuda.py picks it, and works out its grid.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -10,21 +10,38 @@ import torch
 from torch import Tensor
 
 from lbd_kernels.reference.bernoulli import keep_prob
-from lbd_kernels.reference.philox import uniforms
+from lbd_kernels.reference.philox import LEVELS, philox4x32
 
-_RUN = 16
+_SHARED_BITS = 9
 
 
 def attention_uniforms(key: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Return the uniform of each weight, for a ``shape`` of ``(batch, heads, queries, keys)``.
 
-    The noise holds the weights of 16 queries at a time, key after key. Both lengths are rounded up
-    to a multiple of 16.
+    Each is the midpoint of one of 65,536 equal cells of (0, 1). Eight random words serve one key
+    and 32 queries. Seven give each query one of the top bits of its cell's number. The other gives
+    all 32 the same low 9 bits, which only break ties. So a kernel can compare the 32 numbers with
+    the rate in seven steps, the rate is exact, and a query's weights are independent.
+
+    A head's words are those of Philox at the counters ``(0, head), (1, head), ...``. They go by
+    runs of 32 queries, then by runs of 16 keys, then by the eight, and then by key.
     """
     batch, heads, queries, keys = shape
-    runs, columns = -(-queries // _RUN), -(-keys // _RUN) * _RUN
-    u = uniforms(key, batch * heads * runs * columns * _RUN).view(batch, heads, runs, columns, _RUN)
-    return u.transpose(3, 4).flatten(2, 3)[:, :, :queries, :keys]
+    runs, groups, device = -(-queries // 32), -(-keys // 16), key.device
+    index, head = torch.broadcast_tensors(
+        torch.arange(runs * groups * 32, device=device),
+        torch.arange(batch * heads, device=device)[:, None],
+    )
+    counter = torch.stack([index, head, 0 * index, 0 * index], -1)
+    words = philox4x32(counter, torch.stack([key & 0xFFFFFFFF, (key >> 32) & 0xFFFFFFFF]))
+    words = words.view(batch, heads, runs, 1, groups, 8, 16).movedim(5, 0).flatten(5)
+    # Queries take the bits in the order in which a GPU's threads hold them.
+    query = torch.arange(32, device=device)[:, None]
+    bit = query % 8 // 2 * 8 + query // 8 * 2 + query % 2
+    number = words[0] % 2**_SHARED_BITS
+    for i in range(7):
+        number = number + (words[1 + i] >> bit) % 2 * 2 ** (_SHARED_BITS + i)
+    return (number.flatten(2, 3)[:, :, :queries, :keys].float() + 0.5) / LEVELS
 
 
 def for_each_head(tensor: Tensor, query: Tensor) -> Tensor:

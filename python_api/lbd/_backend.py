@@ -11,7 +11,7 @@ def backend(device: torch.device | str = "cpu") -> str:
     """Return the backend that runs float32 tensors on a device.
 
     It is ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"reference"``. For a GPU this compiles and checks
-    one kernel.
+    one kernel. torch's own kernels still run there wherever they are faster.
 
     Example:
         >>> with use_backend("reference"):
@@ -36,7 +36,9 @@ class _RestoreBackend:
 def use_backend(name: str | None) -> AbstractContextManager[None]:
     """Choose the backend for the whole process: from now on, or for the span of a ``with``.
 
-    A backend chosen by name raises on a tensor that it cannot run, and never falls back.
+    A backend chosen by name raises on a tensor that it cannot run, and never falls back. On a GPU
+    it runs whether or not it would win the race against torch's own kernels. Attention that it has
+    no kernel for still goes to torch's function.
 
     Args:
         name: ``"cpu"``, ``"triton"``, ``"cuda"``, ``"reference"``, or None for the automatic

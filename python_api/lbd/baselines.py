@@ -12,8 +12,7 @@ from torch import Tensor
 
 from lbd._common.modules import check_number
 from lbd._layers.bernoulli import LearnableDropout
-from lbd._layers.fusion import without_noise
-from lbd_kernels import Fused
+from lbd_kernels import Fused, without_noise
 
 __all__ = ["ConcreteDropout", "GaussianDropout"]
 

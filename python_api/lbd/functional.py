@@ -23,6 +23,7 @@ from lbd_kernels import (
     check_input,
     is_token,
     prepare_dropout,
+    without_noise,
 )
 
 __all__ = ["dropout", "dropout_pair", "pair_loss", "scaled_dot_product_attention"]
@@ -47,9 +48,10 @@ def _logit_shape(x: Tensor, keep_logit: Tensor, channels: bool) -> tuple[int, ..
             "Add the missing dimensions, or leave out channels=True."
         )
     shape, masks = tuple(keep_logit.shape), tuple(x.shape[:2] if channels else x.shape)
-    if len(shape) > len(masks) or any(
-        n != 1 and n != size for n, size in zip(shape[::-1], masks[::-1], strict=False)
-    ):
+    fits = len(shape) <= len(masks)
+    for i, n in enumerate(shape if fits else (), -len(shape)):
+        fits = fits and (n == 1 or n == masks[i])
+    if not fits:
         raise ValueError(
             f"keep_logit has shape {shape}, which does not broadcast to the mask's {masks}. "
             "Give it one value, or line its dimensions up with the mask's last ones."
@@ -110,7 +112,7 @@ def dropout(
     if bias is not None or activation is not None or residual is not None:
         fused = _gather(input, channels, bias, activation, residual)
     if not training:
-        return input if fused is None else fusion.without_noise(input, fused)
+        return input if fused is None else without_noise(input, fused)
     shape = _logit_shape(input, keep_logit, channels)
     return passes.dropout(None, input, keep_logit, shape, channels, 0, fused)
 
@@ -223,11 +225,11 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     keep_logit: Tensor | None = None,
 ) -> Tensor:
-    """As torch's function of this name, with dropout that costs little on a CPU and can be learned.
+    """As torch's function of this name, with dropout that costs little and can be learned.
 
-    On a CPU one kernel does it all, and stores neither the attention weights nor their mask. With
-    no dropout, in float64 or on a GPU, torch's own function runs. As there, dropout applies
-    whenever a rate is given, so give none in ``eval()``.
+    The kernels never store the attention weights. On a GPU they run a fixed rate only where they
+    have beaten torch's own function. That function also runs with no dropout, and in float64. As
+    there, dropout applies whenever a rate is given, so give none in ``eval()``.
 
     Args:
         query: Shaped ``(..., heads, L, E)``.
@@ -240,8 +242,7 @@ def scaled_dot_product_attention(
         scale: The factor of the scores. The default is ``1 / sqrt(E)``.
         enable_gqa: The key and value may have fewer heads, which divide the query's.
         keep_logit: In place of ``dropout_p``, one logit for a rate that trains. It gets the
-            one-pass gradient, inside :func:`lbd.arm_loss` too. On a GPU that costs a second
-            forward pass, and reading the logit waits for its device.
+            one-pass gradient, inside :func:`lbd.arm_loss` too.
 
     Example:
         >>> x, keep_logit = torch.randn(2, 4, 10, 8), torch.tensor(2.0, requires_grad=True)
@@ -264,11 +265,11 @@ def scaled_dot_product_attention(
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p is a chance: it must be in [0, 1], not {dropout_p}.")
     if keep_logit is None:
-        return attention(*operands, dropout_p, None, is_causal, scale, enable_gqa)
+        return attention(operands, dropout_p, is_causal, scale, enable_gqa)
     _check_logit(keep_logit)
     if dropout_p or keep_logit.numel() != 1:
         raise ValueError(
             f"Attention has one rate, but got dropout_p={dropout_p} and a keep_logit of shape "
             f"{tuple(keep_logit.shape)}. Pass dropout_p alone, or a keep_logit with one element."
         )
-    return attention(*operands, None, keep_logit, is_causal, scale, enable_gqa)
+    return attention(operands, keep_logit, is_causal, scale, enable_gqa)

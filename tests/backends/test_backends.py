@@ -9,9 +9,12 @@ import torch
 
 import lbd
 from lbd.__main__ import main
-from lbd_kernels._backends import choice, cpu, proof, stamp, survey
-from lbd_kernels._backends.reference import ReferenceBackend
-from lbd_kernels._dropout.form import ORDINARY, Wanted, make_form
+from lbd_kernels import backend_name
+from lbd_kernels._ops.dropout import op as dropout
+from lbd_kernels._ops.dropout.form import ORDINARY, Wanted, make_form
+from lbd_kernels._ops.dropout.kernels import BACKWARD, FORWARD
+from lbd_kernels._runtime import choice, cpu, proof, stamp, survey
+from lbd_kernels._runtime.backend import Backend
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -59,23 +62,22 @@ FAULTS = {
 }
 
 
-class Faulty:
+class Faulty(Backend):
     """The reference, with one result slightly wrong."""
 
-    def __init__(self, fault):
-        self.op, self.affects, self.spoil = FAULTS.get(fault, (None, None, None))
+    def __init__(self, fault, label=None):
+        self.entry, self.affects, self.spoil = FAULTS.get(fault, (None, None, None))
+        self.label = label
 
-    def __getattr__(self, op):
-        def bind(form, variant):
-            def kernel(*operands):
-                operands = list(operands)
-                if op == self.op and self.affects(variant):
-                    self.spoil(operands)
-                getattr(ReferenceBackend(), op)(form, variant)(*operands)
+    def bind(self, entry, form, variant):
+        if entry.name != self.entry or not self.affects(variant):
+            return super().bind(entry, form, variant)
 
-            return kernel
+        def kernel(*operands):
+            self.spoil(operands := list(operands))
+            Backend().bind(entry, form, variant)(*operands)
 
-        return bind
+        return kernel
 
 
 def test_use_backend_as_a_statement_and_as_a_block():
@@ -100,15 +102,15 @@ def test_float64_falls_back_aloud_once_unless_a_backend_was_named():
 
 
 def test_triton_by_name_refuses_a_cpu_tensor(monkeypatch):
-    pytest.importorskip("lbd_kernels._backends.triton.backend", exc_type=ImportError)
+    pytest.importorskip("lbd_kernels._runtime.triton.backend", exc_type=ImportError)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with lbd.use_backend("triton"), pytest.raises(RuntimeError, match="runs cuda tensors, not cpu"):
         lbd.LearnableDropout(0.5)(torch.ones(3))
 
 
 def test_without_the_extension_the_reference_runs_and_says_so_once(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "lbd_kernels._backends.cpu", None)
-    monkeypatch.setitem(sys.modules, "lbd_kernels._backends.triton.backend", None)
+    monkeypatch.setitem(sys.modules, "lbd_kernels._runtime.cpu", None)
+    monkeypatch.setitem(sys.modules, "lbd_kernels._runtime.triton.backend", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for dtype in (torch.float32, torch.bfloat16, torch.float32):
@@ -145,8 +147,9 @@ def test_the_check_needs_one_backend_for_each_gpu(second, monkeypatch, capsys):
 
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 def test_the_check_finds_a_fault_and_leaves_the_rng_alone(fault, monkeypatch):
-    monkeypatch.setattr(survey, "LAYOUTS", dict(list(survey.LAYOUTS.items())[1:3]))
-    state, found = torch.get_rng_state(), survey.first_fault(Faulty(fault), CPU, torch.bfloat16)
+    monkeypatch.setattr(dropout, "LAYOUTS", dict(list(dropout.LAYOUTS.items())[1:3]))
+    op = "variational" if fault in ("variance gradient", "KL") else "dropout"
+    state, found = torch.get_rng_state(), survey.first_fault(Faulty(fault), op, CPU, torch.bfloat16)
     assert found is None if fault is None else fault in found
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -171,18 +174,18 @@ def trials(monkeypatch):
 @pytest.mark.parametrize("faulty", [0, 1, 2])
 def test_a_gpu_gets_the_first_backend_whose_kernel_passes_at_first_use(monkeypatch, trials, faulty):
     order, arm = ["triton", "cuda", "reference"], Wanted(True, True, False, "arm", True)
-    monkeypatch.setattr(choice, "load", lambda n: Faulty("arm gradient" * (n in order[:faulty])))
+    monkeypatch.setattr(choice, "load", lambda n: Faulty("arm gradient" * (n in order[:faulty]), n))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for form in (gpu_form(4, 8), gpu_form(32, 128, 768)):
-            assert choice.select(None, "dropout_backward", form, arm)[0] == order[faulty]
+            assert choice.select(None, BACKWARD, form, arm).label == order[faulty]
     assert [str(w.message).count("arm gradient is off") for w in caught] == [faulty] * bool(faulty)
     for name in order[:faulty]:
         with pytest.raises(RuntimeError, match="first-use check"):
-            choice.select(name, "dropout_backward", form, arm)
+            choice.select(name, BACKWARD, form, arm)
     # Only what was used has been checked, once for all shapes.
     assert [trial.variant for trial in trials] == [arm] * min(faulty + 1, 2)
-    assert choice.select(None, "dropout_forward", form, ORDINARY)[0] == "triton"
+    assert choice.select(None, FORWARD, form, ORDINARY).label == "triton"
 
 
 def test_a_graph_cannot_record_the_first_use_check_or_flips_choice(monkeypatch, trials):
@@ -192,10 +195,10 @@ def test_a_graph_cannot_record_the_first_use_check_or_flips_choice(monkeypatch, 
         capture.setattr(torch.cuda, "is_initialized", lambda: True)
         capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         with pytest.raises(RuntimeError, match="Run one step of each kind before capturing"):
-            choice.backend_name(GPU)
+            backend_name(GPU)
         with pytest.raises(RuntimeError, match="same entries in every replay"):
             lbd.arm_loss(drop, lambda: drop(torch.ones(3)), estimator="flip")
-    assert choice.backend_name(GPU) == "triton"
+    assert backend_name(GPU) == Faulty.name
 
 
 def test_a_layer_follows_a_change_of_backend(monkeypatch):
@@ -217,7 +220,10 @@ def test_the_first_use_check_passes_on_triton_under_autocast_and_inference_mode(
 def test_the_check_command(monkeypatch, capsys):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert main(["check"]) == 0
-    assert "ok       cpu (portable), torch.float16" in capsys.readouterr().out
+    assert (
+        "ok       cpu (portable), torch.float16: attention, dropout, variational"
+        in capsys.readouterr().out
+    )
     monkeypatch.setattr(survey, "_candidates", lambda: [("broken", Faulty("arm gradient"), CPU)])
     assert main(["check"]) == 1
     assert "FAILED   broken" in capsys.readouterr().out

@@ -56,7 +56,7 @@ def test_more_than_2_to_the_31_elements(channels):
 
 
 def test_the_kernels_follow_torchs_cap_on_the_instruction_set(monkeypatch):
-    cpu = pytest.importorskip("lbd_kernels._backends.cpu", exc_type=ImportError)
+    cpu = pytest.importorskip("lbd_kernels._runtime.cpu", exc_type=ImportError)
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
     assert cpu.CpuBackend().instruction_set == "portable"
     monkeypatch.delenv("ATEN_CPU_CAPABILITY")

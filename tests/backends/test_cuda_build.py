@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import lbd
-from lbd_kernels._backends import choice
-from lbd_kernels._backends.cuda import backend as cuda
-from lbd_kernels._backends.cuda import build as cuda_build
+from lbd_kernels._runtime import choice
+from lbd_kernels._runtime.cuda import backend as cuda
+from lbd_kernels._runtime.cuda import build as cuda_build
 from tests.backends.test_cuda_kernels import launch_sampling
 from tests.conftest import missing
 

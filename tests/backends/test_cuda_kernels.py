@@ -12,10 +12,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from lbd_kernels import SampleForm, reference
-from lbd_kernels._backends import choice, tiling
-from lbd_kernels._backends.cuda import backend as cuda
-from lbd_kernels._dropout.form import ORDINARY, Wanted, make_form
+from lbd_kernels import SAMPLE, SampleForm, reference
+from lbd_kernels._ops.dropout.cuda import _PICK, _slabs
+from lbd_kernels._ops.dropout.fold import fold_of
+from lbd_kernels._ops.dropout.form import ORDINARY, Wanted, make_form
+from lbd_kernels._ops.dropout.kernels import BACKWARD, FORWARD
+from lbd_kernels._ops.variational.cuda import _SAMPLE
+from lbd_kernels._runtime import tiling
+from lbd_kernels._runtime.backend import KERNEL_DTYPES
+from lbd_kernels._runtime.cuda import backend as cuda
 from tests.conftest import ROOT, missing
 from tests.kernels.parity import assert_masked_alike, assert_parity, nonzero, untouched_giant
 from tests.kernels.test_estimator_kernels import assert_estimator_parity
@@ -27,11 +32,11 @@ emulated = pytest.mark.parametrize("device", ["cuda-emulated"], indirect=True)
 
 
 def launch_sampling(backend, x, out, key=1):
-    backend.sample(SampleForm(x.numel(), x.device, x.dtype, x.dtype), False)(key, x, x, out)
+    backend.bind(SAMPLE, SampleForm(x.numel(), x.device, x.dtype, x.dtype), False)(key, x, x, out)
 
 
 def run_each_kernel(device):
-    for dtype in choice.KERNEL_DTYPES:
+    for dtype in KERNEL_DTYPES:
         widths = [False, *[True] * (dtype != torch.float32)]
         for width in (24, 37):
             x = nonzero((5, width), dtype, device=device)
@@ -83,7 +88,7 @@ def test_threads_that_take_several_steps(device, shape, logit_shape, order, chan
     monkeypatch.setattr(tiling, "STEPS", ((16, 1), (4, 1)))
     x = nonzero(shape, order=order, device=device)
     form = make_form(shape, x.stride(), x.dtype, device, logit_shape, channels)
-    assert (cuda._slabs(form.layout, True)[2][4] if channels else tiling.fold(form).steps) > 1
+    assert (_slabs(form.layout, True)[2][4] if channels else fold_of(form).steps) > 1
     for estimator in ("arm", "flip"):
         assert_estimator_parity(x, logit_shape, channels, estimator, True)
     assert_fused_parity(x, 1, channels, "bias gelu residual")
@@ -115,10 +120,10 @@ def test_the_last_blocks_of_more_than_2_to_the_31_elements(cuda_on_host, channel
     (x, y, form, key, expected), logit = untouched_giant(channels), torch.zeros(1)
     backend = cuda.CudaBackend(cuda_on_host, lambda device: 0)
     with last_blocks(cuda_on_host, 4):
-        backend.dropout_forward(form, ORDINARY)(key, logit, x, y, *[None] * 4)
+        backend.bind(FORWARD, form, ORDINARY)(key, logit, x, y, *[None] * 4)
         assert_masked_alike(y[-1], expected)
         y[-1] = 0
-        backward = backend.dropout_backward(form, Wanted(True, False, False, "one-pass", False))
+        backward = backend.bind(BACKWARD, form, Wanted(True, False, False, "one-pass", False))
         backward(key, logit, x, x, *[None] * 4, y, None, None)
         assert_masked_alike(y[-1], expected)
         launch_sampling(backend, x, y, key)
@@ -134,7 +139,7 @@ def test_a_launch_goes_to_the_stream_of_the_tensors_device(cuda_on_host):
 
 @pytest.mark.parametrize(
     ("threads", "job", "error"),
-    [(2**40, cuda._SAMPLE, "invalid configuration"), (1, cuda._PICK, "invalid argument")],
+    [(2**40, _SAMPLE, "invalid configuration"), (1, _PICK, "invalid argument")],
     ids=["too many blocks", "the wrong job"],
 )
 def test_a_refused_launch_raises(cuda_on_host, threads, job, error):

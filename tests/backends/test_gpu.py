@@ -8,11 +8,13 @@ import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import lbd
 from lbd._layers.attention import AttentionDropout
 from lbd_kernels import reference, sample
+from lbd_kernels._runtime import race
 from tests.backends.test_cuda_kernels import run_each_kernel
 from tests.kernels.parity import assert_the_last_rows, next_key, nonzero
 from tests.kernels.test_variational_kernels import PAPER, assert_near, kl_of
@@ -237,18 +239,72 @@ def test_every_kernel(gpu):
     run_each_kernel(gpu)
 
 
+class AttentionStep:
+    """Each output shows its mask, from which its gradients can be worked out."""
+
+    def __init__(self, device, learn):
+        self.layer = self.forward = AttentionDropout(0.25, learn=learn, device=device)
+        self.q, self.k, self.upstream = torch.randn(3, 4, 2, 64, 64, device=device)
+        self.v = torch.eye(64, device=device).repeat(4, 2, 1, 1).requires_grad_()
+        self.mask = torch.arange(64, device=device) < 50
+
+    def __call__(self):
+        y = self.forward(F.scaled_dot_product_attention, self.q, self.k, self.v, self.mask)
+        leaves = [self.v, *self.layer.parameters()]
+        return y.detach(), *torch.autograd.grad(y, leaves, self.upstream)
+
+    def check(self, results):
+        y, by_value, *by_logit = results
+        weights = (self.q @ self.k.mT / 8).masked_fill(~self.mask, -torch.inf).softmax(-1)
+        near = {"rtol": 1e-2, "atol": 1e-3}
+        assert (y[..., :50] == 0).float().mean().item() == pytest.approx(0.25, abs=0.015)
+        torch.testing.assert_close(y, weights * (y != 0) / 0.75, **near)
+        torch.testing.assert_close(by_value, y.mT @ self.upstream, **near)
+        for found in by_logit:
+            expected = (self.upstream * (weights - y)).sum() / 2
+            torch.testing.assert_close(found[0], expected, rtol=1e-2, atol=0.02)
+        return (y != 0).cpu()
+
+
+@pytest.mark.parametrize("way", ["eager", "captured", "default", "reduce-overhead"])
 @pytest.mark.parametrize("learn", [False, True])
-def test_attentions_backward_matches_its_forward(gpu, learn):
-    """With identity matrices for values, the output shows each weight and its mask."""
-    layer = AttentionDropout(0.25, learn=learn, device=gpu)
-    q, k, upstream = torch.randn(3, 4, 2, 64, 64, device=gpu)
-    v = torch.eye(64, device=gpu).repeat(4, 2, 1, 1).requires_grad_()
-    y = layer(torch.nn.functional.scaled_dot_product_attention, q, k, v)
-    y.backward(upstream)
-    weights, near = (q @ k.mT / 8).softmax(-1), {"rtol": 1e-2, "atol": 1e-3}
-    assert (y == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
-    torch.testing.assert_close(y, weights * (y != 0) / 0.75, **near)
-    torch.testing.assert_close(v.grad, y.mT @ upstream, **near)
-    if learn:
-        expected = (upstream * (weights - y)).sum() / 2
-        torch.testing.assert_close(layer.keep_logit.grad[0], expected, rtol=1e-2, atol=0.02)
+def test_attentions_backward_matches_its_forward(gpu, learn, way):
+    if learn and way != "eager" and gpu.type == "cuda" and lbd.backend(gpu) == "cuda":
+        pytest.skip("torch's attention reads a learned rate on the host")
+    torch.compiler.reset()
+    run = step = AttentionStep(gpu, learn)
+    step()
+    if way == "captured":
+        run = captured(step, gpu)
+    elif way != "eager":
+        options = {"mode": way} if gpu.type == "cuda" else {"backend": "aot_eager"}
+        step.forward = torch.compile(step.layer, fullgraph=True, **options)
+    masks = []
+    for _ in range(5):
+        torch.compiler.cudagraph_mark_step_begin()
+        strict = gpu.type == "cuda" and way == "eager" and lbd.backend(gpu) == "triton"
+        with no_waiting() if strict else contextlib.nullcontext():
+            results = run()
+        masks.append(step.check(results))
+    assert_all_differ(masks)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["heads first", "rows first"])
+def test_attentions_output_lies_in_memory_as_torchs_does(gpu, order):
+    x = torch.empty_permuted((2, 3, 64, 64), order, dtype=torch.bfloat16, device=gpu).normal_()
+    for mask in (None, torch.ones(2, 1, 64, 64, dtype=torch.bool, device=gpu)):
+        both = lbd.functional.scaled_dot_product_attention, F.scaled_dot_product_attention
+        assert len({attend(x, x, x, mask, 0.1).stride() for attend in both}) == 1
+
+
+def test_a_raced_step_draws_what_later_ones_do(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("LBD_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(race, "_decided", {})
+    x, drop = torch.randn(32, 8, 512, 64, device=gpu).bfloat16(), lbd.LearnableDropout(learn=False)
+    x, outputs = x if x.is_cuda else x[:1, :1], []
+    with lbd.use_backend(None), race.watch_races() as seen:
+        for _ in range(2):
+            torch.manual_seed(1)
+            outputs.append(drop(lbd.functional.scaled_dot_product_attention(x, x, x, None, 0.1)))
+    assert torch.equal(*outputs)
+    assert [(r.faults, r.untimed) for r in seen.values()] == [({}, "")] * 2 * x.is_cuda

@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from lbd_kernels._backends import tiling
-from lbd_kernels._dropout.form import ORDINARY, make_form
+from lbd_kernels._ops.dropout.form import ORDINARY, make_form
+from lbd_kernels._ops.dropout.kernels import FORWARD
+from lbd_kernels._runtime import tiling
 from tests.kernels.parity import assert_masked_alike, assert_parity, nonzero, untouched_giant
 
-backend = pytest.importorskip("lbd_kernels._backends.triton.backend", exc_type=ImportError)
-launcher = pytest.importorskip("lbd_kernels._backends.triton.launcher", exc_type=ImportError)
+backend = pytest.importorskip("lbd_kernels._runtime.triton.backend", exc_type=ImportError)
+dropout = pytest.importorskip("lbd_kernels._ops.dropout.triton", exc_type=ImportError)
+launcher = pytest.importorskip("lbd_kernels._runtime.triton.launcher", exc_type=ImportError)
 on_triton = pytest.mark.parametrize("device", ["triton"], indirect=True)
 
 
@@ -38,7 +40,7 @@ def long_programs(monkeypatch):
 def test_programs_that_walk_several_tiles(device, shape, logit_shape, order, channels):
     x = nonzero(shape, order=order, device=device)
     form = make_form(shape, x.stride(), x.dtype, device, logit_shape + (1,) * channels, channels)
-    _, tiles = (backend._channel_tiling if channels else backend._element_tiling)(form)
+    _, tiles = (dropout._channel_tiling if channels else dropout._element_tiling)(form)
     assert tiles["STEPS" if channels else "ROWS"] > 1
     assert_parity(x, logit_shape, channels)
 
@@ -55,17 +57,17 @@ def test_the_last_programs_of_more_than_2_to_the_31_elements(monkeypatch, channe
     )
 
     class LastFour(launcher.Launcher):
-        def __init__(self, kernel, programs, *args, **kwargs):
+        def __init__(self, kernel, grid, *args, **kwargs):
             def place(i, *_):
-                builder.grid_idx = (programs - 4 + i, 0, 0)
+                builder.grid_idx = (grid[0] - 4 + i, 0, 0)
 
             monkeypatch.setattr(builder, "set_grid_idx", place)
-            super().__init__(kernel, 4, *args, **kwargs)
+            super().__init__(kernel, (4, 1, 1), *args, **kwargs)
 
     monkeypatch.setattr(backend.TritonBackend, "launcher", LastFour)
     monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *args: None)
 
-    forward = backend.TritonBackend().dropout_forward(form, ORDINARY)
+    forward = backend.TritonBackend().bind(FORWARD, form, ORDINARY)
     forward(key, torch.zeros(1), x, y, *[None] * 4)
     assert_masked_alike(y[-1], expected)
 

@@ -8,11 +8,11 @@ import sys
 import pytest
 
 from bench.audit import listings
-from bench.audit.cases import Case
-from bench.audit.command import judge
+from bench.audit.command import judge, judge_loop
 from bench.audit.listings import Instruction
 from bench.audit.paths import typical_thread
-from lbd_kernels._backends.cuda import build as cuda_build
+from lbd_kernels._runtime.cuda import build as cuda_build
+from lbd_kernels._runtime.ops import Product, Sweep
 from tests.conftest import ROOT, missing
 
 recorders = pytest.importorskip("bench.audit.recorders", exc_type=ImportError)
@@ -46,7 +46,7 @@ def test_planted_faults_in_real_machine_code(tmp_path):
         missing(str(error))
     (tmp_path / "k.cu").write_text(KERNELS)
     subprocess.run([nvcc, "-arch=sm_80", "-cubin", "k.cu"], cwd=tmp_path, check=True)
-    case, rows = Case(print, numel=8, read=2, written=2), {}
+    case, rows = Sweep(print, numel=8, read=2, written=2), {}
     for (_, name), kernel in recorders._disassemble(tmp_path / "k.cubin", nvcc.parent).items():
         rows[name] = judge(name, "", case, [recorders.Launch(name, kernel, threads=1)])
     assert {name: [fault.split()[0] for fault in row.faults] for name, row in rows.items()} == {
@@ -80,6 +80,23 @@ def test_a_loop_counts_for_each_step_and_a_choice_for_its_longer_side():
         typical_thread(code, 4, 32, 16)
 
 
+def test_a_loop_of_products_is_held_to_its_registers_memory_and_budget():
+    def faults(target="Triton sm_90", length=20, spilled=0, shared=2**17, product=True):
+        loop = [Instruction(product=product), *[Instruction()] * (length - 2)]
+        later = [Instruction(product=product), Instruction(jumps_to=length + 3)]
+        code = [Instruction(), Instruction(jumps_to=0), Instruction(), *loop]
+        kernel = listings.Kernel([*code, Instruction(jumps_to=3), *later], 255, spilled)
+        launch = recorders.Launch("keys_kernel", kernel, 128, shared=shared, tile=2)
+        found = judge_loop("", target, Product(print, {"keys": 10}), launch).faults
+        return [fault.split()[1] for fault in found]
+
+    assert faults() == []
+    assert faults(length=21) == ["takes"]
+    assert faults(spilled=8) == ["spills"]
+    assert faults("Triton sm_80") == faults(shared=2**18) == ["needs"]
+    assert faults(product=False) == ["has"]
+
+
 def test_amds_listing():
     kernel = listings.from_amdgcn(
         """
@@ -108,7 +125,7 @@ def audit(out, *cases, before="", **env):
 
 @pytest.mark.slow
 def test_without_nvcc_it_names_what_it_skipped(tmp_path):
-    result, document = audit(tmp_path, "sm_80: forward, frozen", CUDA_HOME=str(tmp_path))
+    result, document = audit(tmp_path, "sm_80: dropout, forward, frozen", CUDA_HOME=str(tmp_path))
     assert result.returncode == 0
     assert [row["target"] for row in document["rows"]] == ["Triton sm_80"]
     assert "Skipped CUDA sm_80. The CUDA kernels are built with nvcc" in result.stdout
@@ -116,7 +133,7 @@ def test_without_nvcc_it_names_what_it_skipped(tmp_path):
 
 @pytest.mark.slow
 def test_a_fault_fails_the_command(tmp_path):
-    tighten = "import bench.audit.cases as c; c.PER_BYTE = 1; "
-    result, document = audit(tmp_path, "Triton sm_90: forward, ReLU", before=tighten)
+    tighten = "import bench.audit.command as c; c.PER_BYTE = 1; "
+    result, document = audit(tmp_path, "Triton sm_90: dropout, forward, ReLU", before=tighten)
     assert result.returncode == 1
     assert document["faults"][0].endswith("instructions for each element, of 4.")

@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from bench.__main__ import main
-from bench.gpu import command, stages, tables, timings
+from bench.gpu import command, ops, stages, tables, timings
 from bench.gpu.stages import Stage
+from lbd_kernels._ops.dropout.stock import DropoutContest
+from lbd_kernels._runtime.ops import Op
 
 REHEARSAL = ["gpu", "--device", "cpu", "--preset", "smoke"]
 
@@ -38,6 +40,7 @@ def test_one_failure_does_not_stop_the_rest(tmp_path, monkeypatch):
         suite("right", tmp_path, "def test_a(): pass"),
     ]
     monkeypatch.setattr(command, "checks", lambda on_gpu: checks)
+    monkeypatch.setattr(ops, "stages", lambda *arguments: [])
     with pytest.raises(SystemExit, match="1"):
         main([*REHEARSAL, "--out", str(tmp_path), "--only", *(stage.name for stage in checks)])
     found = {s["name"]: s for s in json.loads((tmp_path / "gpu.json").read_text())["stages"]}
@@ -66,13 +69,23 @@ def test_a_stage_that_hangs_is_ended_with_its_workers(tmp_path):
     assert max(command.DEADLINES.values()) < 600
 
 
-def test_parity_and_whole_steps_go_first_and_the_sanitizer_last():
-    phases = [*command.DEADLINES]
+def test_attention_and_whole_steps_come_in_three_minutes_and_the_sanitizer_last(tmp_path):
+    phases, gpu = [*command.DEADLINES], torch.device("cuda", 0)
+    everything = [*command.checks(True), *ops.stages(gpu, ["triton", "cuda"], tmp_path)]
     assert [*command.DEADLINES.values()] == sorted(command.DEADLINES.values())
-    assert {stage.phase for stage in command.checks(True)} | {*timings.GROUPS, "real models"} == {
-        *phases
-    }
-    assert [*phases[:2], phases[-1]] == ["parity", "BERT step timings", "sanitizer"]
+    assert {stage.phase for stage in everything} | {*timings.GROUPS, "real models"} == {*phases}
+    early = [phase for phase in phases if command.DEADLINES[phase] <= 180]
+    assert early == [ops.FIRST, timings.ATTENTION, timings.MODEL_STEPS]
+    assert phases[-1] == "sanitizer"
+
+
+def test_the_races_stage_writes_a_row_for_each_contest(tmp_path, monkeypatch):
+    contest = DropoutContest(torch.device("cpu"), torch.float32, 64)
+    monkeypatch.setattr(ops, "every_op", lambda: {"own": Op(None, None, lambda _: [contest])})
+    assert ops.races(contest.device, tmp_path / "rows") is None
+    (row,) = command._read_rows(tmp_path / "rows")
+    assert list(row["microseconds"]) == ["torch", "lbd"]
+    assert "Race: dropout, float32, from 64 elements. Winner: " in tables.times_table([row])
 
 
 @pytest.mark.slow
@@ -92,12 +105,27 @@ def test_the_stages_leave_out_no_test_that_needs_a_gpu():
 
 @pytest.mark.slow
 def test_a_rehearsal_checks_and_times(tmp_path):
-    assert main([*REHEARSAL, "--out", str(tmp_path), "--only", "host syncs", "timings"]) == 0
+    assert (
+        main(
+            [
+                *REHEARSAL,
+                "--out",
+                str(tmp_path),
+                "--only",
+                "host syncs",
+                "timings",
+                "attention, cpu, bfloat16",
+            ]
+        )
+        == 0
+    )
     document = json.loads((tmp_path / "gpu.json").read_text())
-    assert [stage["status"] for stage in document["stages"]] == ["passed"] * 4
-    assert all(target["measured"]["cpu"] > 0 for target in document["targets"])
+    assert [stage["status"] for stage in document["stages"]] == ["passed"] * 7
+    assert all(target["measured"]["raced"] > 0 for target in document["targets"])
     assert all(row["baseline"] in row["microseconds"] for row in document["timings"])
-    assert "lbd flip (cpu)" in (tmp_path / "gpu.md").read_text(encoding="utf-8")
+    text = (tmp_path / "gpu.md").read_text(encoding="utf-8")
+    assert "lbd flip (cpu)" in text
+    assert re.search(r"torch's cuDNN +\| refuses this case", text)
 
 
 def test_a_contender_that_fails_leaves_the_others_timed():
@@ -113,7 +141,7 @@ def test_times_against_the_targets():
     times = {"nn.Dropout": 121, "two copies": 90, "lbd frozen (a)": 100, "lbd learned (a)": 150}
     row = {"case": timings.LARGE, "microseconds": {k: {"median": t} for k, t in times.items()}}
     table = tables.targets_table(tables.against_targets([row], ["a"]))
-    assert [line.split("|")[3].strip() for line in table.splitlines()[2:]] == [
+    assert [line.split("|")[3].strip() for line in table.splitlines()[-6:]] == [
         "0.90, met",
         "0.75, missed",  # It moves five tensors to the copies' four.
         "1.21, met",

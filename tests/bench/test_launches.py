@@ -18,13 +18,16 @@ def test_the_counts(tmp_path):
         missing("Triton is not installed")
     assert main(["launches", "--preset", "smoke", "--out", str(tmp_path)]) == 0
     rows = json.loads((tmp_path / "launches.json").read_text())["rows"]
-    site, step, kl = (
+    site, attention, step, *lost, kl = (
         {row["case"]: row["launches"] for row in rows if row["group"] == group}
         for group in cases.GROUPS
     )
     assert list(site.values()) == [2, 2, 2, 2, 3, 3, 3, 6]
-    assert step["frozen"] == step["one pass"] == step["no dropout"] + 2 * 26
-    assert step["frozen"] == step["nn.Dropout's stand-in"]
+    assert list(attention.values()) == [2, 4, 5, 7]
+    assert step["stock"] == step["no dropout"] + 2 * 26
+    assert step["frozen"] == step["stock"] + 2 * 12  # The mask's kernel, and a second in backward.
+    assert step["one pass"] == step["frozen"] + 12
+    assert [own["frozen"] for own in lost] == [own["stock"] for own in lost]
     assert kl["one call"] < 8
     assert "These are not GPU timings" in (tmp_path / "launches.md").read_text(encoding="utf-8")
 

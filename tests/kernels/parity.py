@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import lbd
-from lbd_kernels import _noise, prepare_dropout, reference
-from lbd_kernels._dropout.form import make_form
+from lbd_kernels import prepare_dropout, reference
+from lbd_kernels._ops.dropout.form import make_form
+from lbd_kernels._runtime import keys
 
 
 def next_key(device="cpu"):
@@ -18,7 +19,7 @@ def next_key(device="cpu"):
     with torch.random.fork_rng():
         if device.type == "cpu":
             return torch.randint(2**63 - 1, ())
-        return _noise.key_tensor(_noise.key_source(device)(), device)
+        return keys.key_tensor(keys.key_source(device)(), device)
 
 
 def nonzero(shape, dtype=torch.float32, order=None, device="cpu"):
@@ -30,7 +31,7 @@ def nonzero(shape, dtype=torch.float32, order=None, device="cpu"):
 
 def uniforms_of(key, y, channels):
     """Return the uniforms of an output, and their positions, shaped to broadcast against it."""
-    count, key = y.shape[:2].numel() if channels else y.numel(), _noise.key_tensor(key, y.device)
+    count, key = y.shape[:2].numel() if channels else y.numel(), keys.key_tensor(key, y.device)
     both = reference.uniforms(key, count), torch.arange(count, device=y.device)
     if channels:
         return [t.view(y.shape[:2] + (1,) * (y.dim() - 2)) for t in both]

@@ -1,5 +1,6 @@
 """Attention: the reference against torch and exact enumeration, and the kernels against it."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -14,42 +15,18 @@ import lbd
 from bench.speed.memory import saved_bytes
 from lbd.functional import scaled_dot_product_attention as attention
 from lbd_kernels import reference
-from lbd_kernels._attention import autograd, prepare
-from tests.kernels.parity import next_key
+from lbd_kernels._ops.attention import prepare, registered
+from tests.kernels.attention import (
+    KINDS,
+    assert_parity,
+    error_with_an_offset,
+    errors_over_plain_torchs,
+    operands,
+    random_mask,
+    results,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-LOWEST = torch.finfo(torch.float32).min
-
-
-def operands(
-    batch=2, heads=2, queries=5, keys=7, width=4, value_width=None, shared=None, **options
-):
-    """Each has its heads split off by a view, as a model's have."""
-    sizes = (queries, heads, width), (keys, shared or heads, width)
-    sizes += ((keys, shared or heads, value_width or width),)
-    return [torch.randn(batch, *size, **options).transpose(1, 2).requires_grad_() for size in sizes]
-
-
-def assert_parity(q, k, v, mask=None, causal=False):
-    logit, key, upstream = torch.randn((), requires_grad=True), next_key(), None
-    y = attention(q, k, v, mask, is_causal=causal, scale=0.3, enable_gqa=True, keep_logit=logit)
-    trains, upstream = mask is not None and mask.requires_grad, torch.randn_like(y)
-    actual = y, *torch.autograd.grad(y, [q, k, v, *[mask] * trains, logit], upstream)
-
-    u = reference.attention_uniforms(key, (*q.shape[:3], k.shape[2]))
-    exact = *(t.detach().double() for t in (q, k, v)), logit.detach(), u
-    options = {"scale": 0.3, "causal": causal, "mask": None if mask is None else mask.detach()}
-    *first, by_scores, by_logit = reference.attention_backward(upstream, *exact, **options)
-    by_mask = [by_scores.sum_to_size(mask.shape)] if trains else []
-    expected = reference.attention_forward(*exact, **options), *first, *by_mask, by_logit
-    assert y.dtype == q.dtype
-    # Backward reads the rounded output, as every fused attention does.
-    share = max(4 * torch.finfo(q.dtype).eps, 1e-5)
-    for i, (got, want) in enumerate(zip(actual, expected, strict=True)):
-        terms = max(q.shape[2] / 16, 1) if want.dim() else y.numel()  # Their errors add up.
-        size = want.abs().max().item() + terms**0.5 / logit.sigmoid().item()
-        assert (got.double() - want).abs().max() <= share * size * (1 + q.shape[3] / 16), i
-    return y
 
 
 def test_the_reference_without_dropout_is_torchs_function():
@@ -77,22 +54,7 @@ def test_the_references_backward_is_its_forwards_derivative():
     torch.testing.assert_close(by_logit, (upstream * (clean - y)).sum() / 2)
 
 
-def random_mask(rng, kind, batch, heads, queries, keys, dtype):
-    shape = [rng.choice([1, n]) for n in (batch, heads, queries)] + [keys]
-    padding = torch.arange(keys) < torch.randint(keys + 1, (batch, 1, 1, 1))
-    return {
-        "none": None,
-        "boolean": torch.rand(shape) < rng.choice([0.05, 0.9]),
-        "padding": padding.expand(-1, 1, queries, -1).clone() if rng.random() < 0.5 else padding,
-        "additive padding": torch.zeros(padding.shape).masked_fill(~padding, LOWEST),
-        "bias": torch.randn(shape, dtype=rng.choice([dtype, torch.float32])).requires_grad_(),
-        "column": torch.randn(queries, 1).requires_grad_(),
-    }[kind]
-
-
-@pytest.mark.parametrize(
-    "kind", ["none", "boolean", "padding", "additive padding", "bias", "column"]
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_random_shapes_match_the_reference(cpu_device, dtype, kind):
     rng, lengths = random.Random(f"{dtype}{kind}"), [1, 3, 16, 17, 63, 64, 65, 130]
     for _ in range(6):
@@ -139,8 +101,72 @@ def test_weights_are_dropped_at_the_rate_and_independently():
     assert set(kept.round(decimals=4).unique().tolist()) == {0, 1}
     centred, error = kept - 0.75, 4 / kept.numel() ** 0.5
     assert centred.mean().abs() < error * 0.44
-    for dim, shift in [*itertools.product(range(4), [1, 2]), (2, 16), (3, 16), (2, 64), (3, 64)]:
+    for dim, shift in [
+        *itertools.product(range(4), [1, 2]),
+        (2, 8),
+        (2, 32),
+        (3, 4),
+        (3, 16),
+        (2, 64),
+        (3, 64),
+    ]:
         assert (centred * centred.roll(shift, dim)).mean().abs() < error * 0.19
+
+
+@pytest.mark.parametrize("p", [0.002, 0.1, 0.5, 0.97])
+def test_the_noise_has_the_rate_to_16_bits_and_its_entries_are_independent(p):
+    """A word's 32 queries share the bits that break ties, for a covariance of at most 2^-16."""
+    keep = reference.keep_prob(torch.tensor(1 / p - 1).log()).item()
+    u = reference.attention_uniforms(torch.tensor(7), (2, 4, 512, 512))
+    centred, variance = (u < keep).double() - keep, keep * (1 - keep)
+    error = 4.5 / u.numel() ** 0.5
+    assert centred.mean().abs() < error * (variance + 31 / 65536) ** 0.5
+    for dim, shift in [(0, 1), (1, 1), *itertools.product((2, 3), (1, 2, 3, 4, 8, 16, 32, 128))]:
+        tie = (dim == 2 and shift < 32) / 65536
+        assert (centred * centred.roll(shift, dim)).mean().abs() < error * variance + tie
+    assert centred.sum(3).var() == pytest.approx(512 * variance, rel=0.12)
+    assert len((u * 65536).long().unique()) > 65000
+
+
+def test_backward_runs_on_the_backend_that_ran_forward():
+    """The reference keeps no softmax for the kernels to read."""
+    inputs = operands()
+    expected = results(lambda *t: attention(*t, dropout_p=0.3), *inputs)
+
+    def by_the_reference(*given):
+        with lbd.use_backend("reference"):
+            return attention(*given, dropout_p=0.3)
+
+    torch.testing.assert_close(results(by_the_reference, *inputs), expected)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (3, 2, 1, 0)], ids=str)
+@pytest.mark.parametrize("rank", [3, 4, 5])
+def test_the_output_lies_in_memory_as_torchs_does(order, rank):
+    x = torch.empty_permuted((2, 3, 5, 4), order).normal_()
+    x = x[0] if rank == 3 else x if rank == 4 else x.expand(2, *x.shape)
+    both = attention, F.scaled_dot_product_attention
+    assert len({attend(x, x, x, dropout_p=0.1).stride() for attend in both}) == 1
+
+
+@pytest.mark.parametrize("rank", [3, 4])
+@pytest.mark.parametrize("mode", [False, True], ids=["direct", "registered"])
+def test_the_output_may_be_edited_in_place(rank, mode):
+    def doubled(double):
+        def call(x):
+            with FlopCounterMode(display=False) if mode else contextlib.nullcontext():
+                return double(attention(x, x, x, dropout_p=0.1))
+
+        return results(call, x)
+
+    x = torch.randn((2, 4, 5, 8)[-rank:], requires_grad=True)
+    torch.testing.assert_close(doubled(lambda y: y.mul_(2)), doubled(lambda y: y * 2))
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bits_lose_no_more_than_their_rounding(cpu_device, half):
+    assert error_with_an_offset(half) < torch.finfo(half).eps
+    assert errors_over_plain_torchs(half, "cpu", causal=True).max() < 2
 
 
 @pytest.mark.parametrize(
@@ -164,10 +190,9 @@ def test_it_broadcasts_as_torch_does(shapes):
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
-def test_it_saves_its_inputs_its_output_and_two_numbers_for_each_query():
+def test_it_saves_its_inputs_and_two_numbers_for_each_query():
     q, k, v = operands(queries=200, keys=200)
-    assert saved_bytes(lambda: attention(q, k, v, dropout_p=0.1)) == 4 * q.nbytes + q.nbytes // 2
-    assert attention(q, k, v, dropout_p=0.1).transpose(1, 2).is_contiguous()
+    assert saved_bytes(lambda: attention(q, k, v, dropout_p=0.1)) == 3 * q.nbytes + q.nbytes // 2
 
 
 def exact_and_estimated(loss, p):
@@ -193,12 +218,6 @@ def test_the_rates_gradient_against_exact_enumeration(kernel, monkeypatch):
         assert found == pytest.approx(exact, rel=0.04)
         exact, found = exact_and_estimated(lambda y: -y.log_softmax(-1)[..., 0].sum((1, 2)), p)
         assert found == pytest.approx(exact, rel=0.1)
-
-
-def results(call, *inputs, **options):
-    torch.manual_seed(1)
-    y = call(*inputs)
-    return y, torch.autograd.grad(y.float().sin().sum(), inputs, **options)
 
 
 def plain(q, k, v, mask, logit):
@@ -261,19 +280,21 @@ def test_autocast_casts_as_it_does_for_torchs_function(inputs):
     torch.testing.assert_close((y.float(), gradients), expected, rtol=0.02, atol=0.03)
 
 
-def test_the_registered_ops_are_well_formed(inputs):
-    arguments = *inputs[:3], inputs[3][None], inputs[4][0], torch.tensor(5), True, 0.5
+@pytest.mark.parametrize("frozen", [None, 0.7])
+def test_the_registered_ops_are_well_formed(inputs, frozen):
+    q, k, v, mask, logit = (
+        t.detach().requires_grad_() for t in (*inputs[:3], inputs[3][None], inputs[4])
+    )
+    options = frozen, True, 0.5, "merged", None, None
+    arguments = q, k, v, mask, None if frozen else logit, torch.tensor(5), *options
     with torch.no_grad():
-        output, softmax, noise = autograd._forward_op(*arguments)
-    saved = *(t.detach() for t in arguments[:4]), output, softmax, noise
+        output, *kept, noise = registered.forward(*arguments)
+    saved = *(t.detach() for t in (q, k, v, mask)), None, kept, noise
     for op, given in (
-        (
-            autograd._forward_op,
-            [t.detach().requires_grad_(t.requires_grad) for t in arguments[:6]] + [True, 0.5],
-        ),
-        (autograd._backward_op, (output.clone(), *saved, True, True, 0.5)),
+        (registered.forward, arguments),
+        (registered.backward, (output, *saved, True, *options)),
     ):
-        assert set(torch.library.opcheck(op, tuple(given)).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op, given).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(

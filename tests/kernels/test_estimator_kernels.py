@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lbd_kernels import PICK_LEVELS, Fused, prepare_dropout, reference
-from lbd_kernels._dropout import composed, tokens
+from lbd_kernels._ops.dropout import composed, tokens
 from tests.kernels.parity import assert_masked_alike, nonzero, uniforms_of
 
 # Shape, logits' shape, order in memory, channel masks.

@@ -13,7 +13,8 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import NopKernelSchedulerNode
 
 import lbd
-from lbd_kernels import _noise, reference
+from lbd_kernels import reference
+from lbd_kernels._runtime import keys
 from tests.objective.test_unbiased import ESTIMATORS, arm, errors
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.fixture
 def compiled_for_a_gpu(monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(_noise, "is_gpu", lambda device: torch.compiler.is_dynamo_compiling())
+    monkeypatch.setattr(keys, "is_gpu", lambda device: torch.compiler.is_dynamo_compiling())
     yield
     torch.compiler.reset()
 
@@ -64,7 +65,7 @@ def test_a_compiled_encoder_block_has_no_more_kernels_than_with_stock_dropout(mo
         if to != "stock":
             lbd.convert(block, "learnable" if to == "learnable" else "frozen")
         if to == "opaque":  # The registered ops, which nothing can be fused with.
-            monkeypatch.setattr(_noise, "is_gpu", lambda device: False)
+            monkeypatch.setattr(keys, "is_gpu", lambda device: False)
         torch.compiler.reset()
         counts[to] = count_kernels(block, x, monkeypatch)
     assert len(counts["stock"]) == 2
@@ -136,19 +137,19 @@ def test_a_gpus_keys_follow_its_generator_and_differ_between_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "default_generators", [*map(Generator, states)])
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
-    def keys(index, seed, offset=0):
+    def drawn(index, seed, offset=0):
         states[index].update(seed=seed, offset=offset)
-        draw = _noise.key_source(torch.device("cuda", index))
+        draw = keys.key_source(torch.device("cuda", index))
         return [draw() for _ in range(50)]
 
-    assert keys(0, 1) == keys(0, 1)
-    assert keys(0, 1)[10:] == keys(0, 1, offset=40)[:40]
-    drawn = [key for index in (0, 1) for seed in (0, 1, 2, 2**64 - 1) for key in keys(index, seed)]
-    assert len(set(drawn)) == len(drawn)
-    assert all(type(key) is int and 0 <= key < 2**63 for key in drawn)
+    assert drawn(0, 1) == drawn(0, 1)
+    assert drawn(0, 1)[10:] == drawn(0, 1, offset=40)[:40]
+    every = [key for index in (0, 1) for seed in (0, 1, 2, 2**64 - 1) for key in drawn(index, seed)]
+    assert len(set(every)) == len(every)
+    assert all(type(key) is int and 0 <= key < 2**63 for key in every)
 
 
 def test_a_captured_graph_draws_its_key_on_the_device(monkeypatch):
     monkeypatch.setattr(torch.cuda, "default_generators", [Generator(None)])
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    assert isinstance(_noise._gpu_key_source(torch.device("cpu"))(), torch.Tensor)
+    assert isinstance(keys._gpu_key_source(torch.device("cpu"))(), torch.Tensor)

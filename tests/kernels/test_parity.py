@@ -7,7 +7,7 @@ import torch
 
 import lbd
 from lbd_kernels import reference
-from lbd_kernels._backends.workspace import level_boundaries
+from lbd_kernels._runtime.workspace import level_boundaries
 from tests.kernels.parity import assert_masked_alike, assert_parity, next_key, nonzero
 
 LAST = (0, 2, 3, 1)

@@ -7,9 +7,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import lbd
-from lbd_kernels._dropout import registered
-from lbd_kernels._dropout.form import FLIPPED, ORDINARY, make_form
-from lbd_kernels._variational import kl, sampling
+from lbd_kernels._ops.dropout import registered
+from lbd_kernels._ops.dropout.form import FLIPPED, ORDINARY, make_form
+from lbd_kernels._ops.variational import kl, sampling
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

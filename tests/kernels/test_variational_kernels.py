@@ -9,7 +9,8 @@ import torch
 from scipy import stats
 
 import lbd
-from lbd_kernels import _noise, reference, sample, variational_kl
+from lbd_kernels import reference, sample, variational_kl
+from lbd_kernels._runtime import keys
 from lbd_kernels.reference.variational import KL_CONSTANTS
 from tests.kernels.parity import next_key, nonzero
 
@@ -124,7 +125,7 @@ def test_the_kl_matches_the_reference(device, dtype, shape):
 
 @pytest.mark.parametrize(("count", "dtype"), [(3, torch.bfloat16), (35, torch.float32)], ids=str)
 def test_a_gpu_takes_the_kl_of_many_weights_together(device, dtype, count, monkeypatch):
-    monkeypatch.setattr(_noise, "is_gpu", lambda device: True)
+    monkeypatch.setattr(keys, "is_gpu", lambda device: True)
     shapes = [(9, 1031), (1,), (3, 5, 2), *[(7 + i,) for i in range(count - 3)]]
     weights = [nonzero(s, dtype, range(len(s))[::-1], device).requires_grad_() for s in shapes]
     log_sigma2s = [torch.randn(s, device=device, requires_grad=True) for s in shapes]

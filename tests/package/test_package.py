@@ -74,7 +74,7 @@ def installed(checkout):
 def test_the_wheel_has_every_package_and_the_cuda_sources(installed):
     expected = {*find_packages(ROOT / "python_api"), *find_packages(ROOT, include=["lbd_k*"])}
     assert set(find_packages(installed.packages)) == expected
-    code = "from lbd_kernels._backends.cuda.build import sources; print(sources())"
+    code = "from lbd_kernels._runtime.cuda.build import sources; print(sources())"
     shipped = Path(installed.run("-c", code).stdout.strip())
     assert shipped.is_relative_to(installed.packages)
     for part in ("common", "cuda"):  # The CUDA kernels are built from these, on first use.

@@ -250,7 +250,7 @@ def test_scikit_learn_loads_on_first_use_and_its_absence_is_explained():
 
 
 def test_a_gpus_backend_has_no_say_in_the_classifier(monkeypatch):
-    pytest.importorskip("lbd_kernels._backends.triton.backend", exc_type=ImportError)
+    pytest.importorskip("lbd_kernels._runtime.triton.backend", exc_type=ImportError)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     x = np.random.default_rng(0).normal(size=(60, 2))
     with lbd.use_backend("triton"):

@@ -3,22 +3,29 @@
 import torch
 
 import lbd
-from lbd_kernels import check_backends
+from lbd_kernels import check_backends, check_races
 
 
 def run() -> bool:
-    """Print a line for each backend and dtype. Return whether every device has sound kernels."""
+    """Print a line for each backend, dtype and race. Return whether all kernels are sound."""
     print(f"lbd {lbd.__version__}, torch {torch.__version__}")
     print("Every kernel against the float64 reference:")
     checked: dict[torch.device, bool] = {}
     failed = False
-    for label, device, skipped, fault in check_backends():
+    for label, device, skipped, fault, ops in check_backends():
         checked[device] = checked.get(device, False) or not skipped
         failed |= bool(fault)
         if skipped:
             print(f"skipped  {label}: {skipped}")
         else:
-            print(f"FAILED   {label}: {fault}" if fault else f"ok       {label}", flush=True)
+            print(f"{'FAILED' if fault else 'ok':9}{label}: {fault or ', '.join(ops)}", flush=True)
+    print("Races against torch's own kernels:")
+    raced = False
+    for card, contest, result in check_races():
+        print(f"{card}, {contest}: {result}", flush=True)
+        raced = True
+    if not raced:
+        print("none     They are run only on a GPU.")
     bare = [str(device) for device, any_kernel in checked.items() if not any_kernel]
     if bare:
         print(

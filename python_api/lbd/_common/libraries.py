@@ -43,6 +43,11 @@ def is_transposed_linear(module: nn.Module) -> bool:
     return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
 
 
+def is_sdpa_function(function: object) -> bool:
+    """Whether this is transformers' call of torch's attention, which then merges the heads."""
+    return getattr(function, "__module__", None) == "transformers.integrations.sdpa_attention"
+
+
 def is_peft_tuner(module: object) -> bool:
     """Whether this is what ``get_peft_model`` puts round a model, and keeps as ``base_model``."""
     return is_instance(module, "peft.tuners.tuners_utils", "BaseTuner")

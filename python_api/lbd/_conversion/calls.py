@@ -16,10 +16,11 @@ import functools
 from types import FunctionType
 from typing import Any
 
+import torch.nn.functional as F
 from torch import nn
 
 from lbd._common.modes import lock
-from lbd._conversion import bytecode, source
+from lbd._conversion import bytecode, heads, source
 from lbd._conversion.bytecode import Method
 from lbd._conversion.finding import DropoutCall, calls_of, dropout_arguments, position_of
 from lbd._layers.inner import InnerDropout
@@ -58,6 +59,9 @@ def _rewrite(method: Method, layers: dict[DropoutCall, str]) -> FunctionType | N
     for node, _ in list(source.walk(definition)):
         if call := calls.get(position_of(node)):
             owner = ast.Name(bytecode.self_name(body), ast.Load())
+            function = bytecode.resolve(source.dotted(node.func), bytecode.outer_names(body))
+            if function is F.scaled_dot_product_attention and heads.only_merges(node, definition):
+                node.keywords.append(ast.keyword("merged", ast.Constant(True)))
             _redirect(node, call, ast.Attribute(owner, layers[call], ast.Load()))
     code = source.compile_like(ast.fix_missing_locations(tree), body.__code__)
     assert code is not None

@@ -2,19 +2,34 @@
 
 from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lbd._common.libraries import is_sdpa_function
 from lbd._common.modules import NARROW, warn_narrowed
 from lbd._common.uncompiled import uncompiled
 from lbd._layers.host_rates import rate_on_host
 from lbd._layers.inner import InnerDropout
-from lbd_kernels import attention, one_cpu_key, prepare_dropout
+from lbd_kernels import (
+    TORCH,
+    attention,
+    chosen_backend,
+    fused_attention,
+    is_accelerated,
+    one_cpu_key,
+    prepare_dropout,
+    through_torch,
+    watch_races,
+)
 
 MULTI_HEAD_RATE = 10  # The place of dropout_p among multi_head_attention_forward's arguments.
+# For each layer, whether a kind of call is left to torch. Kinds past the limit are redirected.
+_left_to_torch: WeakKeyDictionary[object, dict[object, bool]] = WeakKeyDictionary()
+_MOST_KINDS = 4096
 
 
 class AttentionDropout(InnerDropout):
@@ -36,16 +51,45 @@ class AttentionDropout(InnerDropout):
 
         # One of Hugging Face's implementations, which the model picks at run time.
         kwargs["dropout"] = self._p if on else 0.0
-        learns = self.keep_logit is not None
-        if not on or not (learns or self._shared or args[1].is_cpu):
+        if not on:
             return function(*args, **kwargs)
-        with _Redirect(self) as redirect:
+        compiling = torch.compiler.is_compiling()
+        if self._shared or self.keep_logit is not None:
+            return self._redirected(function, args, kwargs, not compiling)
+        if not is_accelerated(args[1]):
+            return self._redirected(function, args, kwargs)
+        if not compiling:
+            return self._unless_torch_won(function, args, kwargs)
+        if is_sdpa_function(function):
+            return self._redirected(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def _redirected(self, function: Any, args: Any, kwargs: Any, must: bool = False) -> Any:
+        with _Redirect(self, is_sdpa_function(function)) as redirect:
             result = function(*args, **kwargs)
-        if (learns or self._shared) and not (torch.compiler.is_compiling() or redirect.used):
+        if must and not redirect.used:
             raise RuntimeError(
                 f"lbd cannot reach the dropout in {getattr(function, '__name__', function)}, to "
                 'learn or share it. Load the model with attn_implementation="sdpa".'
             )
+        return result
+
+    def _unless_torch_won(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Redirecting costs the host for each of torch's calls, so do it only where ours win.
+
+        A kind of call keeps its first answer, so that a recomputation draws the same mask.
+        """
+        query, answers = args[1], _left_to_torch.get(self)
+        kind = function, query.shape, args[2].shape, query.dtype, args[-1] is None, chosen_backend()
+        if answers is None:
+            answers = _left_to_torch[self] = {}
+        elif answers.get(kind):
+            return function(*args, **kwargs)
+        with watch_races() as races:
+            result = self._redirected(function, args, kwargs)
+        lost = all(own.winner == TORCH for own in races.values())
+        if len(answers) < _MOST_KINDS:
+            answers.setdefault(kind, lost and not chosen_backend())
         return result
 
     def _logit(self, keys: int) -> Tensor | None:
@@ -68,8 +112,10 @@ class AttentionDropout(InnerDropout):
         *,
         scale: float | None = None,
         enable_gqa: bool = False,
+        merged: bool = False,
     ) -> Tensor:
-        operands, options = (query, key, value, attn_mask), (is_causal, scale, enable_gqa)
+        """``merged`` says that the caller only merges the output's heads, so any layout will do."""
+        operands, options = (query, key, value, attn_mask), (is_causal, scale, enable_gqa, merged)
         if not self._is_on():
             return F.scaled_dot_product_attention(
                 *operands, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -78,14 +124,14 @@ class AttentionDropout(InnerDropout):
             return self._attend_alike(operands, options)
         return self._run(operands, options)
 
-    def _run(self, operands: Any, options: tuple[bool, float | None, bool]) -> Tensor:
-        query, key, value, mask = operands
-        keep_logit = self._logit(key.size(-2))
+    def _run(self, operands: Any, options: tuple[Any, ...]) -> Tensor:
+        keep_logit = self._logit(operands[1].size(-2))
         if keep_logit is None:
-            return attention(query, key, value, mask, self._p, None, *options)
-        if query.is_cpu or query.is_meta:
-            return attention(query, key, value, mask, None, keep_logit, *options)
-        return _on_a_gpu(operands, keep_logit, options)
+            return attention(operands, self._p, *options)
+        if operands[0].is_cpu or operands[0].is_meta:
+            return attention(operands, keep_logit, *options)
+        output = fused_attention(operands, keep_logit, *options)
+        return _learned_by_torch(operands, keep_logit, options[:3]) if output is None else output
 
     def _attend_alike(self, operands: Any, options: Any) -> Tensor:
         """Run attention with one mask for all examples.
@@ -120,21 +166,21 @@ class AttentionDropout(InnerDropout):
 
 
 @uncompiled  # A graph would have to be compiled again for each new rate.
-def _on_a_gpu(operands: Any, keep_logit: Tensor, options: Any) -> Tensor:
-    return attention(*operands, *rate_on_host(keep_logit), *options)  # type: ignore[call-arg]
+def _learned_by_torch(operands: Any, keep_logit: Tensor, options: Any) -> Tensor:
+    return through_torch(operands, *rate_on_host(keep_logit), *options)
 
 
 class _Redirect(TorchFunctionMode):
     """Sends torch's attention and dropout to a layer, in this thread and for one call."""
 
-    def __init__(self, layer: AttentionDropout) -> None:
+    def __init__(self, layer: AttentionDropout, merged: bool) -> None:
         super().__init__()
-        self.layer, self.used = layer, False
+        self.layer, self.merged, self.used = layer, merged, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
             self.used = True
-            return self.layer._attend(*args, **kwargs or {})
+            return self.layer._attend(*args, **kwargs or {}, merged=self.merged)
         if func is F.dropout:
             self.used = True
             return self.layer._drop_weights(args[0])
@@ -154,7 +200,7 @@ class _Rate:
 def _fused(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, rate: _Rate, causal: bool
 ) -> Tensor:
-    return rate.layer._attend(query, key, value, mask, None, causal)
+    return rate.layer._attend(query, key, value, mask, None, causal, merged=True)
 
 
 def _stored(weights: Tensor, p: _Rate) -> Tensor:

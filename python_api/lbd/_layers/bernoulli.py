@@ -11,7 +11,7 @@ from lbd._common.modules import NARROW, warn_narrowed
 from lbd._layers import fusion, passes
 from lbd._layers.rates import Rates, collapse_checks, keep_logit_of
 from lbd._layers.symbolic import record_call
-from lbd_kernels import Fused, check_input
+from lbd_kernels import Fused, check_input, stock_dropout, torch_drops, without_noise
 
 
 class BernoulliDropout(Rates):
@@ -50,7 +50,7 @@ class BernoulliDropout(Rates):
         if not self.training or p == 0:
             if not torch.compiler.is_compiling() and collapse_checks.pending:
                 collapse_checks.poll()
-            return input if fused is None else fusion.without_noise(input, fused)
+            return input if fused is None else without_noise(input, fused)
         check_input(input)
         return self._drop(input, p, fused)
 
@@ -71,8 +71,11 @@ class BernoulliDropout(Rates):
         keep_logit = parameters["keep_logit"] if stored else self.keep_logit
         if keep_logit is None:
             if p == 1:
-                return x * 0 if fused is None else fusion.without_noise(x, fused, 0)
-            return self._mask(x, keep_logit_of(p), None, self._channel_masks, None, fused)
+                return x * 0 if fused is None else without_noise(x, fused, 0)
+            channels = self._channel_masks
+            if torch_drops(x, channels, fused):
+                return stock_dropout(x, p, channels, fused)
+            return self._mask(x, keep_logit_of(p), None, channels, None, fused)
         shape = (width,) + (1,) * (-1 - dim) if features and sizes else ()
         if keep_logit.dtype in NARROW:
             warn_narrowed("keep_logit", keep_logit)
@@ -98,7 +101,7 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
             losses: 1 for sequence-first tensors. It may hold an equal run of rows for each. With
             None, each mask entry answers for the whole batch's loss: always right, but noisier.
         learn: If False the layer is a faster ``nn.Dropout``: ``p`` may be 0 or 1, there is no
-            parameter, and backward saves no tensor.
+            parameter, and lbd's kernels save no tensor for backward.
         prior: The drop rate that :func:`kl_divergence` pulls towards. It defaults to ``p``;
             0.5 gives the paper's entropy term.
         activation: ``"relu"`` or ``"gelu"``, to apply before the mask in the same kernel, and on
@@ -147,7 +150,9 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
         self.dim = dim
 
     def _feature_dim(self, sizes: torch.Size) -> int:
-        dim, rank = self.dim, len(sizes) or 1
+        if (dim := self.dim) == -1:
+            return dim
+        rank = len(sizes) or 1
         if not -rank <= dim < rank:
             raise ValueError(
                 f"{type(self).__name__} has dim={dim}, but its input has shape "

@@ -1,6 +1,5 @@
-"""The bias, activation and residual around a mask: checking them, and applying them without one."""
+"""Checking the bias, activation and residual around a mask."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from lbd_kernels import Fused, check_input
@@ -31,8 +30,10 @@ def _check_operand(name: str, operand: object, x: Tensor) -> None:
 def gather(
     x: Tensor, activation: str | None, bias: Tensor | None, dim: int, residual: Tensor | None
 ) -> Fused:
-    """Check what goes around the mask of ``x``. The bias lies along ``dim``, which is negative."""
-    check_input(x)
+    """Check what goes around the mask of ``x``. The bias lies along ``dim``, which is negative.
+
+    ``x`` itself has passed ``check_input``.
+    """
     if bias is not None:
         _check_operand("bias", bias, x)
         if bias.dim() != 1 or x.dim() < -dim or bias.shape[0] != x.shape[dim]:
@@ -48,15 +49,3 @@ def gather(
                 f"{tuple(residual.shape)}. Expand it, or add it afterwards."
             )
     return Fused(activation, bias, x.dim() + dim, residual)
-
-
-def without_noise(x: Tensor, fused: Fused, mask: Tensor | int | None = None) -> Tensor:
-    """Apply the bias, activation and residual with stock operators, around a given mask or none."""
-    activation, bias, bias_dim, residual = fused
-    if bias is not None:
-        x = x + bias.to(x.dtype).view([-1] + [1] * (x.dim() - 1 - bias_dim))
-    if activation is not None:
-        x = F.relu(x) if activation == "relu" else F.gelu(x)
-    if mask is not None:
-        x = x * mask
-    return x if residual is None else x + residual

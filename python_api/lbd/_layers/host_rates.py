@@ -1,7 +1,8 @@
 """Learned rates as numbers, for torch's attention on a GPU, which takes its rate from the host.
 
-Reading one waits for the device. So a read fetches all that are known there, and they last until
-a logit is written to or gets a gradient: a fused optimiser leaves no other sign of its step.
+It runs a learned rate only where lbd's kernels cannot. Reading one waits for the device. So a read
+fetches all that are known there, and they last until a logit is written to or gets a gradient: a
+fused optimiser leaves no other sign of its step.
 """
 
 import torch
@@ -32,7 +33,7 @@ def rate_on_host(keep_logit: Tensor) -> tuple[float, Tensor]:
     """Return the drop rate, and the tensor through which its gradient must go."""
     if is_capturing():
         raise RuntimeError(
-            "A CUDA graph would fix attention's learned rate for ever. "
+            "A CUDA graph would fix the learned rate of torch's attention for ever. "
             'Leave "attention" out of convert\'s learn, or run attention outside the graph.'
         )
     if type(keep_logit) is not nn.Parameter:

@@ -17,10 +17,9 @@ from lbd._common.modules import name_in
 from lbd._common.sampling import eval_flags, is_noisy
 from lbd._conversion.tree import Tree
 from lbd._layers.bernoulli import BernoulliDropout
-from lbd._layers.fusion import without_noise
 from lbd._layers.inner import InnerDropout
 from lbd._layers.variational import VariationalLayer
-from lbd_kernels import torch_private
+from lbd_kernels import torch_private, without_noise
 
 _Forward = Callable[..., Any]
 

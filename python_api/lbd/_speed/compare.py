@@ -19,7 +19,7 @@ from lbd._conversion.install import check_model
 from lbd._conversion.revert import revert_layers
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._speed.report import SpeedReport, Timing
-from lbd_kernels import torch_private
+from lbd_kernels import torch_private, watch_races
 
 _Loss = Callable[[nn.Module], Tensor]
 _SAMPLE_SECONDS = 0.02  # A quicker step is repeated within a sample.
@@ -111,6 +111,7 @@ def compare_speed(model: nn.Module, loss: _Loss, *, rounds: int = 15) -> SpeedRe
     Returns:
         A printable report. Its ``timings`` maps each of those names to its ``seconds``, its
         ``ratio`` to stock, that ratio's 95% ``interval``, and the ``saved_bytes`` of its backward.
+        On a GPU, its ``races`` says for each kind of call whether lbd's kernels or torch's won.
 
     Example:
         >>> model, x = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.1)), torch.randn(32, 64)
@@ -133,8 +134,12 @@ def compare_speed(model: nn.Module, loss: _Loss, *, rounds: int = 15) -> SpeedRe
         _require_the_copy(model, models["stock"], loss)
         steps = {name: _step(own, loss) for name, own in models.items()}
         devices = {parameter.device for parameter in model.parameters()}
-        for step in steps.values():  # The first call of each compiles, checks and allocates.
-            step()
+        races: dict[str, str] = {}
+        for name, step in steps.items():  # The first call of each compiles, races and allocates.
+            with watch_races() as seen:
+                step()
+            if name in ("frozen", "learnable"):
+                races |= {str(contest): str(result) for contest, result in seen.items()}
         repeats = math.ceil(_SAMPLE_SECONDS / _seconds(steps["stock"], 1, devices))
         samples, order = {name: list[float]() for name in steps}, random.Random(0)
         for _ in range(rounds):
@@ -142,7 +147,7 @@ def compare_speed(model: nn.Module, loss: _Loss, *, rounds: int = 15) -> SpeedRe
                 samples[name].append(_seconds(steps[name], repeats, devices))
         saved = {name: _saved_bytes(own, loss) for name, own in models.items()}
     timings = {name: _timing(samples[name], samples["stock"], saved[name]) for name in steps}
-    return SpeedReport(timings, int(rounds), sites)
+    return SpeedReport(timings, int(rounds), sites, races)
 
 
 def _require_the_copy(model: nn.Module, twin: nn.Module, loss: _Loss) -> None:

@@ -1,6 +1,6 @@
 """What ``compare_speed`` found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class SpeedReport:
     timings: dict[str, Timing]  # For "stock", "no dropout", "frozen" and "learnable".
     rounds: int
     sites: int
+    races: dict[str, str] = field(default_factory=dict)  # Who won each kind of call, on a GPU.
 
     def __repr__(self) -> str:
         lines = [
@@ -29,4 +30,7 @@ class SpeedReport:
             )
         low, high = self.timings["frozen"].interval
         verdict = "faster than" if high < 1 else "slower than" if low > 1 else "within the noise of"
-        return "\n".join([*lines, f"With frozen rates, the step is {verdict} the stock one."])
+        lines.append(f"With frozen rates, the step is {verdict} the stock one.")
+        if self.races:
+            lines.append("Races against torch's own kernels:")
+        return "\n".join([*lines, *(f"  {call}: {result}" for call, result in self.races.items())])

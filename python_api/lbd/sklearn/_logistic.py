@@ -12,7 +12,7 @@ import torch
 
 from lbd.sklearn._features import Array, Features
 from lbd.sklearn._posterior import Posterior
-from lbd_kernels import KL_CONSTANTS, KlForm, SampleForm, host_kernel
+from lbd_kernels import KL, KL_CONSTANTS, SAMPLE, KlForm, SampleForm, host_kernel
 
 _BATCH = 512
 _PATIENCE = 3  # Rounds without progress, after which the rate falls to a quarter.
@@ -33,7 +33,7 @@ class Objective:
         self._kl = torch.zeros((), dtype=torch.float32, device="cpu")
         self._kl_inputs = [torch.from_numpy(self.weight)], [torch.from_numpy(self.log_sigma2)]
         self._kl_gradients = [[torch.from_numpy(part)] for part in self._gradients[:2]]
-        self._kl_kernel = host_kernel("variational_kl", KlForm((self.weight.size,), *_HOST), True)
+        self._kl_kernel = host_kernel(KL, KlForm((self.weight.size,), *_HOST), True)
 
     def evaluate(self, x: Features, x2: Features, labels: Array, counts: Array, key: int) -> float:
         """Return an estimate from one batch and its squares, and leave that of ``gradient``."""
@@ -42,11 +42,11 @@ class Objective:
         mean = _tensor((x.times(self.weight) + self.bias).T)
         variance = _tensor(x2.times(sigma2).T)
         form, sample = SampleForm(mean.numel(), *_HOST, torch.float32), torch.empty_like(mean)
-        host_kernel("sample", form, False)(key, mean, variance, sample)
+        host_kernel(SAMPLE, form, False)(key, mean, variance, sample)
         loss, by_mean = _cross_entropy(sample.numpy(), labels, counts)
         share = self.rows / len(labels)
         by_mean *= share
-        host_kernel("sample", form, True)(key, _tensor(by_mean), variance, sample)
+        host_kernel(SAMPLE, form, True)(key, _tensor(by_mean), variance, sample)
 
         self._kl_kernel(*self._kl_inputs, KL_CONSTANTS["2016"], self._kl, *self._kl_gradients)
         by_weight, by_log_sigma2, by_bias = self._gradients

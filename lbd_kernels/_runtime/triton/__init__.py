@@ -1,0 +1,1 @@
+"""What all Triton kernels share: their launcher and their noise."""
