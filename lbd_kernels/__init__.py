@@ -10,7 +10,12 @@ from lbd_kernels._ops.dropout.form import PICK_LEVELS, Fused
 from lbd_kernels._ops.dropout.linear import redrawing_linear
 from lbd_kernels._ops.dropout.plan import backend_name
 from lbd_kernels._ops.dropout.prepare import prepare as prepare_dropout
-from lbd_kernels._ops.dropout.stock import stock_dropout, torch_drops, without_noise
+from lbd_kernels._ops.dropout.stock import (
+    is_left_to_torch,
+    stock_dropout,
+    torch_drops,
+    without_noise,
+)
 from lbd_kernels._ops.dropout.tokens import Recipient, attach_gap, is_token
 from lbd_kernels._ops.variational.form import KL_CONSTANTS, Constants, KlForm, SampleForm
 from lbd_kernels._ops.variational.kernels import KL, SAMPLE

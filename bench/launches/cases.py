@@ -109,6 +109,17 @@ def _encoder(to: str) -> Any:
     return model
 
 
+def _vit(to: str) -> Any:
+    import_torchvision()
+    import timm
+
+    rates = {"attn_drop_rate": 0.1, "proj_drop_rate": 0.1, "drop_path_rate": 0.1}
+    model = timm.create_model("vit_base_patch16_224", img_size=32, embed_dim=12, **rates)
+    if to != "stock":
+        lbd.convert(model, to)
+    return model
+
+
 def _lost(build: Callable[[str], Any], run: Callable[[Any], Tensor]) -> dict[str, Case]:
     def step(to: str) -> Callable[[], object]:
         leaves = list((model := build(to)).parameters())
@@ -167,8 +178,11 @@ GROUPS: dict[str, Callable[[], dict[str, Case]]] = {
     f"BERT-base step{_LOST}": partial(
         _lost, _bert, lambda model: model(torch.ones(3, 4, dtype=torch.int64)).logits
     ),
-    f"nn.TransformerEncoder step{_LOST}": partial(
+    f"a step of nn.TransformerEncoder{_LOST}": partial(
         _lost, _encoder, lambda model: model(torch.ones(3, 4, 8))
+    ),
+    f"a step of timm's ViT{_LOST}": partial(
+        _lost, _vit, lambda model: model(torch.ones(1, 3, 32, 32))
     ),
     "BERT-base KL": _kl,
 }

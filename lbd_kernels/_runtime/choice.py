@@ -18,6 +18,9 @@ GPU_NAMES = ("triton", "cuda")  # In order of preference.
 NAMES = ("cpu", *GPU_NAMES, "reference")
 
 chosen: str | None = None  # The user's choice. Whatever caches a kernel has this in its key.
+# Calls, by their exact shapes, for which torch won. Asking the race again would cost the host more
+# than a model that gains nothing should pay.
+left_to_torch: set[object] = set()
 
 
 class Unavailable(RuntimeError):
@@ -193,4 +196,5 @@ def choose_backend(name: str | None) -> str | None:
             )
         load(name)
     previous, chosen = chosen, name
+    left_to_torch.clear()
     return previous

@@ -1,5 +1,6 @@
 """What stands between a tensor and its pointer: the check of its memory."""
 
+import functools
 import math
 import operator
 
@@ -92,12 +93,18 @@ def make_plain(tensor: Tensor, expected: Slot) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(tensor)
 
 
+@functools.lru_cache(maxsize=4096)
+def _span_of_rows(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """Count the elements from the first to the last, or return 0 if a row has gaps."""
+    dense = strides[-1] == 1 or shape[-1] == 1
+    return dense and 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
+
+
 def admit_rows(tensor: Tensor, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     """As :func:`admit`, for a kernel that takes any strides so long as the last is 1."""
     if tensor.layout is torch.strided and tensor.dtype is dtype and tensor.device == device:
-        shape, strides = tensor.shape, tensor.stride()
-        span = 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
-        if (strides[-1] == 1 or shape[-1] == 1) and has_memory(tensor, span * dtype.itemsize):
+        span = _span_of_rows(tensor.shape, tensor.stride())
+        if span and has_memory(tensor, span * dtype.itemsize):
             return tensor
     dense = torch.empty(tensor.shape, device="meta").stride()
     return make_plain(tensor, Slot(name, tensor.shape, dense, dtype, device))

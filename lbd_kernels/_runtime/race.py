@@ -26,6 +26,7 @@ from lbd_kernels._runtime.torch_private import in_backward, is_transforming
 
 MARGIN = 0.95  # Ours must take less than this share of torch's time.
 _ROUNDS, _BURST_SECONDS, _MOST_CALLS = 7, 0.002, 20
+_MOST_CALLS_KNOWN = 2**14
 
 clock = time.perf_counter
 Step = Callable[[], object]
@@ -172,9 +173,17 @@ def torch_wins(contest: Contest) -> bool:
     return result_of(contest).winner == TORCH
 
 
+def leave_to_torch(call: object) -> None:
+    if len(choice.left_to_torch) > _MOST_CALLS_KNOWN:
+        choice.left_to_torch.clear()
+    choice.left_to_torch.add(call)
+
+
 @contextmanager
-def watch_races() -> Iterator[dict[Contest, Result]]:
-    """Collect the answers that calls ask for."""
+def watch_races(every_call: bool = True) -> Iterator[dict[Contest, Result]]:
+    """Collect the answers that calls ask for. Those already left to torch ask only if told to."""
+    if every_call:
+        choice.left_to_torch.clear()
     own = object()
     _watchers[own] = {}
     try:

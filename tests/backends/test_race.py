@@ -31,6 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def forget():
     """As a new process would have."""
     race._decided.clear()
+    choice.left_to_torch.clear()
     for cache in (choice._unfit, choice._failure, choice.bind, choosing._best_stored):
         cache.cache_clear()
 

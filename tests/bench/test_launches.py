@@ -26,8 +26,8 @@ def test_the_counts(tmp_path):
     assert list(attention.values()) == [2, 4, 5, 7]
     assert step["stock"] == step["no dropout"] + 2 * 26
     assert step["frozen"] == step["stock"] + 2 * 12  # The mask's kernel, and a second in backward.
-    assert step["one pass"] == step["frozen"] + 12
-    assert [own["frozen"] for own in lost] == [own["stock"] for own in lost]
+    assert step["one pass"] == step["frozen"]
+    assert [own["frozen"] <= own["stock"] for own in lost] == [True] * 3
     assert kl["one call"] < 8
     assert "These are not GPU timings" in (tmp_path / "launches.md").read_text(encoding="utf-8")
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from lbd_kernels._ops.attention import shapes
 from lbd_kernels._ops.attention.autograd import attend
@@ -21,6 +22,7 @@ from lbd_kernels._runtime import choice, race
 from lbd_kernels._runtime.backend import KERNEL_DTYPES
 from lbd_kernels._runtime.gate import PLAIN
 from lbd_kernels._runtime.routes import is_accelerated
+from lbd_kernels._runtime.torch_private import is_transforming
 
 Operands = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
@@ -105,6 +107,16 @@ def fused_attention(
     return attend((query, key, value, mask, logit), (causal, scale, order, tiling, backend))
 
 
+def _describe(query: Tensor, key: Tensor, value: Tensor, mask: Any, *options: Any) -> Any:
+    """Return all that decides whether a frozen rate goes to torch, or None for odd tensors."""
+    plain = type(query) is type(key) is type(value) is Tensor and type(mask) in PLAIN
+    if not plain or query.is_nested or key.is_nested or value.is_nested:
+        return None
+    masking = None if mask is None else (mask.shape, mask.dtype)
+    cast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return query.shape, key.shape, value.shape, query.dtype, query.device, masking, cast, options
+
+
 def attention(
     operands: Operands,
     rate: Tensor | float,
@@ -114,9 +126,15 @@ def attention(
     merged: bool = False,
 ) -> Tensor:
     """As :func:`fused_attention`, or else by torch, for which a logit is read from its device."""
-    output = fused_attention(operands, rate, causal, scale, gqa, merged)
-    if output is not None:
-        return output
+    frozen, call = type(rate) is float, None
+    if frozen and not is_dynamo_compiling() and is_accelerated(operands[0]):
+        call = _describe(*operands, causal, scale, gqa)
+    if call is None or call not in choice.left_to_torch:
+        output = fused_attention(operands, rate, causal, scale, gqa, merged)
+        if output is not None:
+            return output
+        if call is not None and 0 < rate < 1 and not is_transforming():
+            race.leave_to_torch(call)
     if not isinstance(rate, Tensor):
         return through_torch(operands, rate, None, causal, scale, gqa)
     p = 0.5 if rate.is_meta else torch.sigmoid(-rate.detach().float()).item()

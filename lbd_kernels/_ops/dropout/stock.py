@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from lbd_kernels._ops.dropout.form import Fused
 from lbd_kernels._ops.dropout.prepare import prepare
 from lbd_kernels._runtime import choice, race
+from lbd_kernels._runtime.choice import left_to_torch
 from lbd_kernels._runtime.race import TORCH, Contest, Step, short_name, size_class
 from lbd_kernels._runtime.routes import is_accelerated
 
@@ -100,4 +101,18 @@ def torch_drops(x: Tensor, channels: bool, fused: Fused | None) -> bool:
     if fused is not None:
         residual = None if fused.residual is None else fused.residual.dtype
         kind = *(kind or (0, False)), fused.activation, fused.bias is not None, residual
-    return race.torch_wins(_contest(x.device, x.dtype, size_class(numel, 2**27), *kind))
+    lost = race.torch_wins(_contest(x.device, x.dtype, size_class(numel, 2**27), *kind))
+    if lost and not kind:
+        race.leave_to_torch((x.shape, x.dtype, x.device))
+    return lost
+
+
+def is_left_to_torch(x: Tensor) -> bool:
+    """A quick "yes" from :func:`torch_drops`, for element masks with nothing fused."""
+    return (
+        not is_dynamo_compiling()
+        and len(left_to_torch) > 0
+        and type(x) is Tensor
+        and not x.is_nested
+        and (x.shape, x.dtype, x.device) in left_to_torch
+    )

@@ -41,60 +41,55 @@ class AttentionDropout(InnerDropout):
     def forward(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         if function is F.scaled_dot_product_attention:
             return self._attend(*args, **kwargs)
-        on = self._is_on()
-        if function is F.multi_head_attention_forward:
-            before, after = args[:MULTI_HEAD_RATE], args[MULTI_HEAD_RATE + 1 :]
-            rate = _Rate(self, heads=args[4]) if on else 0.0
-            kwargs["training"] = on
-            run: Any = _multi_head if on else function
-            return run(*before, rate, *after, **kwargs)
-
-        # One of Hugging Face's implementations, which the model picks at run time.
-        kwargs["dropout"] = self._p if on else 0.0
+        on, multi_head = self._is_on(), function is F.multi_head_attention_forward
+        if multi_head:
+            args = *args[:MULTI_HEAD_RATE], self._p if on else 0.0, *args[MULTI_HEAD_RATE + 1 :]
+            kwargs["training"], reach = on, self._multi_head
+        else:  # One of Hugging Face's implementations, which the model picks at run time.
+            kwargs["dropout"], reach = self._p if on else 0.0, self._redirected
         if not on:
             return function(*args, **kwargs)
-        compiling = torch.compiler.is_compiling()
-        if self._shared or self.keep_logit is not None:
-            return self._redirected(function, args, kwargs, not compiling)
-        if not is_accelerated(args[1]):
-            return self._redirected(function, args, kwargs)
-        if not compiling:
-            return self._unless_torch_won(function, args, kwargs)
-        if is_sdpa_function(function):
-            return self._redirected(function, args, kwargs)
-        return function(*args, **kwargs)
+        query, key = args[:2] if multi_head else args[1:3]
+        if self._shared or self._own_logit() is not None or not is_accelerated(query):
+            return reach(function, args, kwargs)
+        if torch.compiler.is_compiling():
+            known = multi_head or is_sdpa_function(function)
+            return reach(function, args, kwargs) if known else function(*args, **kwargs)
 
-    def _redirected(self, function: Any, args: Any, kwargs: Any, must: bool = False) -> Any:
+        # Reaching into the function costs the host, so do it only where our kernels win. A kind of
+        # call keeps its first answer, so that a recomputation draws the same mask.
+        masks = args[-1] is None, kwargs.get("attn_mask") is kwargs.get("key_padding_mask")
+        kind = function, query.shape, key.shape, query.dtype, masks, chosen_backend()
+        answers = _left_to_torch.get(self)
+        if answers is None:
+            answers = _left_to_torch[self] = {}
+        elif answers.get(kind):
+            return function(*args, **kwargs)
+        with watch_races(every_call=False) as races:
+            result = reach(function, args, kwargs)
+        lost = all(own.winner == TORCH for own in races.values())
+        if len(answers) < _MOST_KINDS:
+            answers.setdefault(kind, lost and not chosen_backend())
+        return result
+
+    def _multi_head(self, function: Any, args: Any, kwargs: Any) -> Any:
+        rate = _Rate(self, heads=args[4])
+        return _multi_head(*args[:MULTI_HEAD_RATE], rate, *args[MULTI_HEAD_RATE + 1 :], **kwargs)
+
+    def _redirected(self, function: Any, args: Any, kwargs: Any) -> Any:
         with _Redirect(self, is_sdpa_function(function)) as redirect:
             result = function(*args, **kwargs)
-        if must and not redirect.used:
+        needed = self._shared or self._own_logit() is not None
+        if needed and not (torch.compiler.is_compiling() or redirect.used):
             raise RuntimeError(
                 f"lbd cannot reach the dropout in {getattr(function, '__name__', function)}, to "
                 'learn or share it. Load the model with attn_implementation="sdpa".'
             )
         return result
 
-    def _unless_torch_won(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """Redirecting costs the host for each of torch's calls, so do it only where ours win.
-
-        A kind of call keeps its first answer, so that a recomputation draws the same mask.
-        """
-        query, answers = args[1], _left_to_torch.get(self)
-        kind = function, query.shape, args[2].shape, query.dtype, args[-1] is None, chosen_backend()
-        if answers is None:
-            answers = _left_to_torch[self] = {}
-        elif answers.get(kind):
-            return function(*args, **kwargs)
-        with watch_races() as races:
-            result = self._redirected(function, args, kwargs)
-        lost = all(own.winner == TORCH for own in races.values())
-        if len(answers) < _MOST_KINDS:
-            answers.setdefault(kind, lost and not chosen_backend())
-        return result
-
     def _logit(self, keys: int) -> Tensor | None:
         """Return the logit, and record the site's width for the KL and for ``convert``."""
-        keep_logit = self.keep_logit
+        keep_logit = self._own_logit()
         if (keep_logit is not None or not torch.compiler.is_compiling()) and keys > self._width[0]:
             self._set_width(keys)
         if keep_logit is not None and keep_logit.dtype in NARROW:

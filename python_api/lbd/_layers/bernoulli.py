@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 
@@ -11,7 +12,14 @@ from lbd._common.modules import NARROW, warn_narrowed
 from lbd._layers import fusion, passes
 from lbd._layers.rates import Rates, collapse_checks, keep_logit_of
 from lbd._layers.symbolic import record_call
-from lbd_kernels import Fused, check_input, stock_dropout, torch_drops, without_noise
+from lbd_kernels import (
+    Fused,
+    check_input,
+    is_left_to_torch,
+    stock_dropout,
+    torch_drops,
+    without_noise,
+)
 
 
 class BernoulliDropout(Rates):
@@ -22,6 +30,15 @@ class BernoulliDropout(Rates):
     def _feature_dim(self, sizes: torch.Size) -> int:
         """Return the dimension that holds the features, counted from the end."""
         raise NotImplementedError
+
+    def _own_logit(self) -> Tensor | None:
+        """The attribute is slower to read, but a parametrisation leaves nothing else."""
+        parameters = self._parameters
+        return parameters["keep_logit"] if "keep_logit" in parameters else self.keep_logit  # noqa: SIM401
+
+    def _is_like_stock(self) -> bool:
+        """Whether ``F.dropout`` does all that this layer would, on any input."""
+        return False
 
     def _fuse(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Fused:
         check_input(x)
@@ -51,13 +68,15 @@ class BernoulliDropout(Rates):
             if not torch.compiler.is_compiling() and collapse_checks.pending:
                 collapse_checks.poll()
             return input if fused is None else without_noise(input, fused)
+        if fused is None and is_left_to_torch(input) and self._is_like_stock():
+            return F.dropout(input, p)
         check_input(input)
         return self._drop(input, p, fused)
 
     _own_forward = forward
 
     def _drop(self, x: Tensor, p: float, fused: Fused | None) -> Tensor:
-        sizes, features, parameters = x.shape, self.num_features, self._parameters
+        sizes, features = x.shape, self.num_features
         dim = self._feature_dim(sizes)
         width = sizes[dim] if sizes else 1
         if features is not None and width != features:
@@ -66,9 +85,7 @@ class BernoulliDropout(Rates):
                 f"{x.dim() + dim} of its input {tuple(x.shape)} has size {width}. "
                 f"Pass num_features={width}" + ("." if self._channel_masks else ", or another dim.")
             )
-        # The attribute is slower to read, but a parametrisation leaves nothing else.
-        stored = "keep_logit" in parameters
-        keep_logit = parameters["keep_logit"] if stored else self.keep_logit
+        keep_logit = self._own_logit()
         if keep_logit is None:
             if p == 1:
                 return x * 0 if fused is None else without_noise(x, fused, 0)
@@ -159,6 +176,10 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
                 f"{tuple(sizes)}. Pass the dimension that holds the features as dim."
             )
         return dim % rank - rank
+
+    def _is_like_stock(self) -> bool:
+        frozen = self._parameters.get("keep_logit", self) is None
+        return frozen and self.dim == -1 and self.num_features is None
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", dim={self.dim}" if self.dim != -1 else "")
