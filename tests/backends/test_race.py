@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import timm
 import torch
 import transformers
 from torch.utils.checkpoint import checkpoint
@@ -23,6 +24,7 @@ from lbd_kernels._ops.dropout.stock import DropoutContest
 from lbd_kernels._runtime import choice, keys, ops, race, results, survey
 from tests.backends.pretend_gpu import Gpu, step, stock_step
 from tests.conftest import ROOT
+from tests.conversion.test_heads import bert, block, multi_head
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -164,6 +166,42 @@ def test_every_kind_of_frozen_layer_is_right_whoever_wins(gpu, layer, seconds):
     torch.testing.assert_close(y, x.float() * kept / 0.75 + residual, atol=0.02, rtol=0)
 
 
+@pytest.mark.parametrize("build", [bert, block, multi_head])
+def test_where_torch_wins_a_converted_model_is_the_stock_one_and_soon_stops_asking(
+    gpu, build, monkeypatch
+):
+    gpu.usual, (model, run) = 3, build()
+    model.train()
+    expected = seeded(run)
+    lbd.convert(model, "frozen")
+    assert torch.equal(seeded(run), expected)
+    with monkeypatch.context() as later:
+        later.setattr(race, "result_of", None)
+        later.setattr(attention_layer, "attention", None)
+        assert torch.equal(seeded(run), expected)
+    with lbd.use_backend("triton"):
+        run(), gpu.calls.clear(), run()
+    assert gpu.calls.count(TILINGS[0]) == 1
+
+
+def test_where_torch_wins_drop_path_is_timms(gpu, x):
+    gpu.usual, x = 3, torch.randn(50, 3, 2)
+    expected = seeded(timm.layers.DropPath(0.3), x)
+    for _ in range(2):
+        assert torch.equal(seeded(lbd.LearnableDropPath(0.3, learn=False), x), expected)
+
+
+def test_a_lost_race_leaves_other_layers_on_such_inputs_alone(gpu):
+    gpu.usual, x = 3, torch.ones(40, 4)
+    lbd.LearnableDropout(learn=False)(x)
+    (learned := lbd.LearnableDropout())(x).sum().backward()
+    assert learned.keep_logit.grad is not None
+    assert not lbd.LearnableDropout(learn=False, activation="relu")(-x).any()
+    assert lbd.LearnableDropPath(0.5, learn=False)(x).std(1).max() == 0
+    with pytest.raises(ValueError, match="num_features=3"):
+        lbd.LearnableDropout(learn=False, num_features=3)(x)
+
+
 @pytest.mark.parametrize("seconds", [0.01, 3], ids=["won", "lost"])
 @pytest.mark.parametrize("tool", ["checkpoint", "reentrant", "mode", "inference", "autocast"])
 def test_a_race_at_first_use_leaves_the_callers_tools_alone(gpu, x, tool, seconds):
@@ -295,20 +333,6 @@ def tiny_bert():
     sizes = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}
     config = transformers.BertConfig(**sizes, vocab_size=8, intermediate_size=8)
     return transformers.BertModel(config).train(), torch.ones(2, 8, dtype=torch.int64)
-
-
-def test_where_torch_wins_a_converted_model_is_the_stock_one_without_redirection(gpu, monkeypatch):
-    gpu.usual, (model, tokens) = 3, tiny_bert()
-    expected = seeded(model, tokens).last_hidden_state
-    lbd.convert(model, "frozen")
-    assert torch.equal(seeded(model, tokens).last_hidden_state, expected)
-    with monkeypatch.context() as later:
-        later.setattr(attention_layer, "_Redirect", None)
-        assert torch.equal(seeded(model, tokens).last_hidden_state, expected)
-    with lbd.use_backend("triton"):
-        gpu.calls.clear()
-        model(tokens), model(tokens)
-    assert gpu.calls.count(TILINGS[0]) == 2
 
 
 @pytest.mark.parametrize("to", ["frozen", "learnable"])

@@ -103,16 +103,29 @@ def torch_drops(x: Tensor, channels: bool, fused: Fused | None) -> bool:
         kind = *(kind or (0, False)), fused.activation, fused.bias is not None, residual
     lost = race.torch_wins(_contest(x.device, x.dtype, size_class(numel, 2**27), *kind))
     if lost and not kind:
-        race.leave_to_torch((x.shape, x.dtype, x.device))
+        race.leave_to_torch((x.shape, x.dtype, x.device, False))
     return lost
 
 
-def is_left_to_torch(x: Tensor) -> bool:
-    """A quick "yes" from :func:`torch_drops`, for element masks with nothing fused."""
+def is_left_to_torch(x: Tensor, examples: bool = False) -> bool:
+    """A quick "yes" from an earlier call with nothing fused, for elements or whole examples."""
     return (
         not is_dynamo_compiling()
         and len(left_to_torch) > 0
         and type(x) is Tensor
         and not x.is_nested
-        and (x.shape, x.dtype, x.device) in left_to_torch
+        and (x.shape, x.dtype, x.device, examples) in left_to_torch
     )
+
+
+def stock_drop_path(x: Tensor, p: float) -> Tensor | None:
+    """Drop whole examples as other libraries do, or return None if the kernels are to.
+
+    As channel masks it would take two views, and each is a node for autograd.
+    """
+    if not is_left_to_torch(x, True):
+        if not (is_accelerated(x) and torch_drops(x.detach().unsqueeze(1), True, None)):
+            return None
+        if not is_dynamo_compiling() and race.can_enter(x):
+            race.leave_to_torch((x.shape, x.dtype, x.device, True))
+    return x * x.new_empty((x.shape[0],) + (1,) * (x.dim() - 1)).bernoulli_(1 - p).div_(1 - p)

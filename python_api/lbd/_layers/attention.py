@@ -39,25 +39,30 @@ class AttentionDropout(InnerDropout):
     """
 
     def forward(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        on, merged = self._is_on(), kwargs.pop("merged", False)
+        p, first = self._p if on else 0.0, 0
         if function is F.scaled_dot_product_attention:
-            return self._attend(*args, **kwargs)
-        on, multi_head = self._is_on(), function is F.multi_head_attention_forward
-        if multi_head:
-            args = *args[:MULTI_HEAD_RATE], self._p if on else 0.0, *args[MULTI_HEAD_RATE + 1 :]
-            kwargs["training"], reach = on, self._multi_head
+            if len(args) not in (3, 4):
+                return self._attend(*args, **kwargs, merged=merged)
+            kwargs["dropout_p"], reach = p, _attend_merged if merged else _attend
+        elif function is F.multi_head_attention_forward:
+            args = *args[:MULTI_HEAD_RATE], p, *args[MULTI_HEAD_RATE + 1 :]
+            kwargs["training"], reach = on, _reach_multi_head
         else:  # One of Hugging Face's implementations, which the model picks at run time.
-            kwargs["dropout"], reach = self._p if on else 0.0, self._redirected
+            kwargs["dropout"], reach, first = p, _redirect, 1
         if not on:
             return function(*args, **kwargs)
-        query, key = args[:2] if multi_head else args[1:3]
-        if self._shared or self._own_logit() is not None or not is_accelerated(query):
-            return reach(function, args, kwargs)
+        query, key = args[first], args[first + 1]
+        needed = self._shared or self._own_logit() is not None
+        if needed or not is_accelerated(query) or query.is_nested:
+            return reach(self, function, args, kwargs)
         if torch.compiler.is_compiling():
-            known = multi_head or is_sdpa_function(function)
-            return reach(function, args, kwargs) if known else function(*args, **kwargs)
+            known = reach is not _redirect or is_sdpa_function(function)
+            return reach(self, function, args, kwargs) if known else function(*args, **kwargs)
 
         # Reaching into the function costs the host, so do it only where our kernels win. A kind of
         # call keeps its first answer, so that a recomputation draws the same mask.
+        # However it is passed, a mask makes another kind.
         masks = args[-1] is None, kwargs.get("attn_mask") is kwargs.get("key_padding_mask")
         kind = function, query.shape, key.shape, query.dtype, masks, chosen_backend()
         answers = _left_to_torch.get(self)
@@ -66,25 +71,10 @@ class AttentionDropout(InnerDropout):
         elif answers.get(kind):
             return function(*args, **kwargs)
         with watch_races(every_call=False) as races:
-            result = reach(function, args, kwargs)
+            result = reach(self, function, args, kwargs)
         lost = all(own.winner == TORCH for own in races.values())
         if len(answers) < _MOST_KINDS:
             answers.setdefault(kind, lost and not chosen_backend())
-        return result
-
-    def _multi_head(self, function: Any, args: Any, kwargs: Any) -> Any:
-        rate = _Rate(self, heads=args[4])
-        return _multi_head(*args[:MULTI_HEAD_RATE], rate, *args[MULTI_HEAD_RATE + 1 :], **kwargs)
-
-    def _redirected(self, function: Any, args: Any, kwargs: Any) -> Any:
-        with _Redirect(self, is_sdpa_function(function)) as redirect:
-            result = function(*args, **kwargs)
-        needed = self._shared or self._own_logit() is not None
-        if needed and not (torch.compiler.is_compiling() or redirect.used):
-            raise RuntimeError(
-                f"lbd cannot reach the dropout in {getattr(function, '__name__', function)}, to "
-                'learn or share it. Load the model with attn_implementation="sdpa".'
-            )
         return result
 
     def _logit(self, keys: int) -> Tensor | None:
@@ -163,6 +153,32 @@ class AttentionDropout(InnerDropout):
 @uncompiled  # A graph would have to be compiled again for each new rate.
 def _learned_by_torch(operands: Any, keep_logit: Tensor, options: Any) -> Tensor:
     return through_torch(operands, *rate_on_host(keep_logit), *options)
+
+
+# The ways into each kind of function. They take the layer, the function and its arguments.
+def _attend(layer: AttentionDropout, function: Any, args: Any, kwargs: Any) -> Any:
+    return layer._attend(*args, **kwargs)
+
+
+def _attend_merged(layer: AttentionDropout, function: Any, args: Any, kwargs: Any) -> Any:
+    return layer._attend(*args, **kwargs, merged=True)
+
+
+def _reach_multi_head(layer: AttentionDropout, function: Any, args: Any, kwargs: Any) -> Any:
+    rate = _Rate(layer, heads=args[4])
+    return _multi_head(*args[:MULTI_HEAD_RATE], rate, *args[MULTI_HEAD_RATE + 1 :], **kwargs)
+
+
+def _redirect(layer: AttentionDropout, function: Any, args: Any, kwargs: Any) -> Any:
+    with _Redirect(layer, is_sdpa_function(function)) as redirect:
+        result = function(*args, **kwargs)
+    needed = layer._shared or layer._own_logit() is not None
+    if needed and not (torch.compiler.is_compiling() or redirect.used):
+        raise RuntimeError(
+            f"lbd cannot reach the dropout in {getattr(function, '__name__', function)}, to "
+            'learn or share it. Load the model with attn_implementation="sdpa".'
+        )
+    return result
 
 
 class _Redirect(TorchFunctionMode):

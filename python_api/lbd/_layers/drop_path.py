@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lbd._layers.bernoulli import BernoulliDropout
-from lbd_kernels import Fused, torch_private
+from lbd_kernels import Fused, stock_drop_path, torch_private
 
 
 class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
@@ -47,6 +47,9 @@ class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
     def _drop(self, x: Tensor, p: float, fused: Fused | None) -> Tensor:
         if not x.dim():
             raise ValueError("LearnableDropPath needs a batch, but got a scalar. Add a dimension.")
+        frozen = fused is None and p < 1 and self._own_logit() is None
+        if frozen and (y := stock_drop_path(x, p)) is not None:
+            return y
         if fused is not None and fused.residual is not None:
             fused = Fused(None, None, 0, fused.residual.unsqueeze(1))
         return super()._drop(x.unsqueeze(1), p, fused).squeeze(1)
