@@ -113,7 +113,7 @@ def _vit(to: str) -> Any:
     import_torchvision()
     import timm
 
-    rates = {"attn_drop_rate": 0.1, "proj_drop_rate": 0.1, "drop_path_rate": 0.1}
+    rates: Any = {"attn_drop_rate": 0.1, "proj_drop_rate": 0.1, "drop_path_rate": 0.1}
     model = timm.create_model("vit_base_patch16_224", img_size=32, embed_dim=12, **rates)
     if to != "stock":
         lbd.convert(model, to)

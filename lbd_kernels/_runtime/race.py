@@ -4,6 +4,7 @@ No table made elsewhere can say which wins on the user's card. The two draw othe
 keeps its first answer: in this process for a recomputation's sake, and on disk for a seed's.
 """
 
+import functools
 import math
 import statistics
 import threading
@@ -130,6 +131,11 @@ def _obstacle() -> str | None:
     return "its first use was in a backward pass" if in_backward() else None
 
 
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"lbd is running torch's own kernels, because {reason}", stacklevel=1)
+
+
 def _decide(contest: Contest) -> Result:
     device, name = contest.device, str(contest)
     if stored := results.load(device).get(name):
@@ -139,17 +145,20 @@ def _decide(contest: Contest) -> Result:
     try:
         with results.lock_for(device):  # Do not time what cannot be kept.
             pass
-        return results.keep(device, name, run(contest))
+        result = run(contest)
+        if result.best_of_ours:
+            return results.keep(device, name, result)
     except torch.OutOfMemoryError:
         return Result(TORCH, untimed="the GPU had no memory for it")
     except OSError as error:
-        warnings.warn(
-            f"lbd is running torch's own kernels, because it cannot keep a choice of others in "
-            f"{results.path_for(device).parent}. Set LBD_CACHE_DIR to a folder that you can "
-            "write to.",
-            stacklevel=1,
+        _warn_once(
+            f"it cannot keep a choice of others in {results.path_for(device).parent}. "
+            "Set LBD_CACHE_DIR to a folder that you can write to."
         )
         return Result(TORCH, untimed=f"its result could not be kept ({error})")
+    # Not kept: the cause may be a missing compiler, which the next process has.
+    _warn_once("some of its own could not run. `python -m lbd check` says why.")
+    return result
 
 
 _decided: dict[Contest, Result] = {}

@@ -39,6 +39,7 @@ try:
     _interpreter_stack = torch._C._functorch.get_interpreter_stack
     _c10d = torch.distributed.distributed_c10d if torch.distributed.is_available() else None
     _graph_task = torch._C._current_graph_task_id
+    attention_kernel = torch._fused_sdp_choice  # The SDPBackend that torch would run, as a number.
     is_zero_tensor = Tensor._is_zerotensor
     version_of = operator.attrgetter("_version")
     for _owner, _names in (

@@ -34,7 +34,13 @@ def forget():
     """As a new process would have."""
     race._decided.clear()
     choice.left_to_torch.clear()
-    for cache in (choice._unfit, choice._failure, choice.bind, choosing._best_stored):
+    for cache in (
+        choice._unfit,
+        choice._failure,
+        choice.bind,
+        choosing._best_stored,
+        race._warn_once,
+    ):
         cache.cache_clear()
 
 
@@ -91,8 +97,9 @@ def test_a_kernel_that_does_not_clearly_win_loses(gpu, x, seconds):
 )
 def test_a_kernel_that_fails_loses_and_says_why(gpu, x, fault, reason):
     gpu.fault = fault
-    y, found = raced(step, x)
-    assert is_stock(y, x)
+    with pytest.warns(UserWarning, match="could not run") as caught:
+        y, found = raced(step, x)
+    assert (is_stock(y, x), len(caught), results.load(CPU)) == (True, 1, {})
     for result in found:
         assert list(result.seconds) == [TORCH]
         assert re.match(f"torch won; .* failed: .*{reason}", str(result))
@@ -132,7 +139,8 @@ def test_a_learned_rate_in_attention_never_races_torch(gpu, x):
     assert (result.winner, list(result.seconds)) == (TILINGS[1], list(TILINGS))
     gpu.fault = "wrong"
     forget()
-    attention(x.half(), x.half(), x.half(), keep_logit=logit).sum().backward()  # torch's serves.
+    with pytest.warns(UserWarning, match="running torch's own"):
+        attention(x.half(), x.half(), x.half(), keep_logit=logit).sum().backward()
     assert logit.grad != 0
 
 
@@ -182,6 +190,31 @@ def test_where_torch_wins_a_converted_model_is_the_stock_one_and_soon_stops_aski
     with lbd.use_backend("triton"):
         run(), gpu.calls.clear(), run()
     assert gpu.calls.count(TILINGS[0]) == 1
+
+
+@pytest.mark.parametrize("seconds", [0.01, 3], ids=["won", "lost"])
+@pytest.mark.parametrize("way", ["sdpa", "eager", "weights", "no weights"])
+def test_a_recomputation_saves_what_a_models_first_call_did(gpu, way, seconds):
+    gpu.usual, x = seconds, torch.randn(2, 8, 16, requires_grad=True)
+    multi = torch.nn.MultiheadAttention(16, 2, 0.1, batch_first=True)
+    model = multi if "weights" in way else tiny_bert(attn_implementation=way)[0]
+    lbd.convert(model, "frozen")
+
+    def run(x):
+        if model is multi:
+            return multi(x, x, x, need_weights=way == "weights")[0].sin().sum()
+        return model(inputs_embeds=x).last_hidden_state.sin().sum()
+
+    first = torch.autograd.grad(seeded(lambda: checkpoint(run, x, use_reentrant=False)), x)
+    torch.testing.assert_close(first, torch.autograd.grad(seeded(run, x), x))
+
+
+def test_eager_attention_drops_whenever_its_layer_trains(gpu):
+    model, _ = tiny_bert(attn_implementation="eager", hidden_dropout_prob=0.0)
+    gpu.usual, tokens = 3, torch.arange(8)[None]
+    lbd.convert(model.eval(), "frozen")
+    model.encoder.layer[0].attention.self.attention_call_0.train()
+    assert len(torch.stack([model(tokens).last_hidden_state for _ in range(4)]).unique(dim=0)) == 4
 
 
 def test_where_torch_wins_drop_path_is_timms(gpu, x):
@@ -329,9 +362,9 @@ def test_the_compiler_takes_stored_winners_and_two_graphs_for_any_lengths(gpu):
     assert (graphs, results.load(CPU)) == ([False, True], stored)
 
 
-def tiny_bert():
+def tiny_bert(**options):
     sizes = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}
-    config = transformers.BertConfig(**sizes, vocab_size=8, intermediate_size=8)
+    config = transformers.BertConfig(**sizes, vocab_size=8, intermediate_size=8, **options)
     return transformers.BertModel(config).train(), torch.ones(2, 8, dtype=torch.int64)
 
 

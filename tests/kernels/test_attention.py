@@ -280,12 +280,16 @@ def test_autocast_casts_as_it_does_for_torchs_function(inputs):
     torch.testing.assert_close((y.float(), gradients), expected, rtol=0.02, atol=0.03)
 
 
+@pytest.mark.parametrize("order", ["merged", "like query"])
 @pytest.mark.parametrize("frozen", [None, 0.7])
-def test_the_registered_ops_are_well_formed(inputs, frozen):
+def test_the_registered_ops_are_well_formed(inputs, frozen, order):
     q, k, v, mask, logit = (
         t.detach().requires_grad_() for t in (*inputs[:3], inputs[3][None], inputs[4])
     )
-    options = frozen, True, 0.5, "merged", None, None
+    if frozen:  # The columns have gaps.
+        q, k, v = torch.randn(2, 5, 4, 4, 3, requires_grad=True).permute(4, 0, 2, 1, 3).unbind()
+        q, k, v, mask = (t.detach().requires_grad_() for t in (q, k, v, mask[..., :5]))
+    options = frozen, True, 0.5, order, None, None
     arguments = q, k, v, mask, None if frozen else logit, torch.tensor(5), *options
     with torch.no_grad():
         output, *kept, noise = registered.forward(*arguments)

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -13,7 +14,7 @@ import lbd
 from bench.speed.memory import saved_bytes
 from lbd.functional import scaled_dot_product_attention as attention
 from lbd_kernels import reference
-from lbd_kernels._ops.attention import choosing, form, op
+from lbd_kernels._ops.attention import choosing, form, op, prepare
 from lbd_kernels._runtime import choice, proof
 from tests.conftest import forget_plans
 from tests.kernels.attention import (
@@ -281,6 +282,20 @@ def test_what_goes_to_torchs_function(device, launches):
         )
         torch.testing.assert_close(actual, expected, equal_nan=True)
     assert not launches
+
+
+@pytest.mark.quick
+def test_the_output_lies_as_that_of_the_kernel_which_torch_would_run(device, monkeypatch):
+    monkeypatch.setattr(launcher.Launcher, "__call__", lambda *arguments: None)
+    x = torch.empty(5, 2, 3, 16, device=device).permute(1, 2, 0, 3)
+    for kernel, order in (
+        ("MATH", (0, 1, 2, 3)),
+        ("EFFICIENT_ATTENTION", (0, 2, 1, 3)),
+        ("FLASH_ATTENTION", (2, 0, 1, 3)),
+    ):
+        number = getattr(SDPBackend, kernel).value
+        monkeypatch.setattr(prepare, "attention_kernel", lambda *_, n=number, **__: n)
+        assert attention(x, x, x, dropout_p=0.1).permute(order).is_contiguous()
 
 
 def test_a_converted_model_runs_the_kernels(device, launches):

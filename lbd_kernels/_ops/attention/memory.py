@@ -14,7 +14,9 @@ from lbd_kernels._ops.attention.form import (
 
 def _new(like: Tensor, heads: int, width: int, dtype: torch.dtype, order: str) -> Tensor:
     batch, _, length, _ = like.shape
-    by_batch, by_head, by_row, _ = like.stride()
+    by_batch, by_head, by_row, by_column = like.stride()
+    if by_column != 1 and like.shape[3] != 1:  # The kernels get a contiguous copy of it.
+        by_batch = by_head = by_row = 0
     if order == DENSE or (order == LIKE_QUERY and by_head >= by_row):
         strides = heads * length * width, length * width, width, 1
     elif order != BY_ROWS and 0 < by_batch < by_row:  # The sequence comes first.

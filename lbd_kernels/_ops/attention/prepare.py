@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.attention import SDPBackend
 
 from lbd_kernels._ops.attention import shapes
 from lbd_kernels._ops.attention.autograd import attend
@@ -22,9 +23,11 @@ from lbd_kernels._runtime import choice, race
 from lbd_kernels._runtime.backend import KERNEL_DTYPES
 from lbd_kernels._runtime.gate import PLAIN
 from lbd_kernels._runtime.routes import is_accelerated
-from lbd_kernels._runtime.torch_private import is_transforming
+from lbd_kernels._runtime.torch_private import attention_kernel, is_transforming
 
 Operands = tuple[Tensor, Tensor, Tensor, Tensor | None]
+# torch's other kernels follow the query.
+_ORDERS = {SDPBackend.MATH.value: DENSE, SDPBackend.EFFICIENT_ATTENTION.value: BY_ROWS}
 
 
 def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
@@ -50,12 +53,14 @@ def _is_ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, gpu
     return known and min(query.numel(), key.numel(), value.numel()) > 0
 
 
-def _order_of_torch(query: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> str:
-    """Return the order of torch's own output, on which a caller's ``view`` may rely."""
-    if not query.is_cuda:
-        return DENSE
-    flash = mask is None and query.itemsize == 2 and query.shape[3] == value.shape[3]
-    return LIKE_QUERY if flash and (not causal or query.shape[2] == value.shape[2]) else BY_ROWS
+def _order_of_torch(operands: Operands, p: float, causal: bool) -> str:
+    """Return the order of torch's own output on a GPU, on which a caller's ``view`` may rely."""
+    query, key, value, mask = operands
+    if is_dynamo_compiling():  # It cannot ask, so take torch's usual choice.
+        flash = mask is None and query.itemsize == 2 and query.shape[3] == value.shape[3]
+        return DENSE if query.is_cpu else LIKE_QUERY if flash else BY_ROWS
+    grouped = query.shape[1] != key.shape[1]
+    return _ORDERS.get(attention_kernel(*operands, p, causal, enable_gqa=grouped), LIKE_QUERY)
 
 
 def fused_attention(
@@ -103,8 +108,10 @@ def fused_attention(
     if shape is not None and len(shape) != 4:  # torch has fused kernels for four dimensions only.
         options = causal, scale, DENSE, tiling, backend
         return attend((query, key, value, mask, logit), options).reshape(shape)
-    order = MERGED if merged else _order_of_torch(query, value, mask, causal)
-    return attend((query, key, value, mask, logit), (causal, scale, order, tiling, backend))
+    operands, order = (query, key, value, mask), MERGED if merged else DENSE
+    if tiling and not merged:
+        order = _order_of_torch(operands, 0.1 if learned else rate, causal)
+    return attend((*operands, logit), (causal, scale, order, tiling, backend))
 
 
 def _describe(query: Tensor, key: Tensor, value: Tensor, mask: Any, *options: Any) -> Any:

@@ -53,7 +53,8 @@ class AttentionDropout(InnerDropout):
         if not on:
             return function(*args, **kwargs)
         query, key = args[first], args[first + 1]
-        needed = self._shared or self._own_logit() is not None
+        # Hugging Face's eager function drops only if its module, the first argument, is training.
+        needed = self._shared or self._own_logit() is not None or (first and not args[0].training)
         if needed or not is_accelerated(query) or query.is_nested:
             return reach(self, function, args, kwargs)
         if torch.compiler.is_compiling():
@@ -140,7 +141,7 @@ class AttentionDropout(InnerDropout):
         return torch.cat(outputs)
 
     def _drop_weights(self, weights: Tensor) -> Tensor:
-        """For attention that stores its weights, with the examples along dimension 0."""
+        """For attention that stores its weights. A shared mask needs the examples first."""
         x = torch.ones_like(weights[:1]) if self._shared else weights
         keep_logit = self._logit(weights.shape[-1])
         if keep_logit is None:
@@ -215,6 +216,8 @@ def _fused(
 
 
 def _stored(weights: Tensor, p: _Rate) -> Tensor:
+    if not p.layer._shared:  # A recomputation by torch's own function must save the same shapes.
+        return p.layer._drop_weights(weights)
     return p.layer._drop_weights(weights.unflatten(0, (-1, p.heads))).flatten(0, 1)
 
 
