@@ -12,9 +12,9 @@ from lbd_kernels._ops.dropout.plan import backend_name
 from lbd_kernels._ops.dropout.prepare import prepare as prepare_dropout
 from lbd_kernels._ops.dropout.stock import (
     is_left_to_torch,
-    stock_drop_path,
     stock_dropout,
     torch_drops,
+    torch_drops_examples,
     without_noise,
 )
 from lbd_kernels._ops.dropout.tokens import Recipient, attach_gap, is_token

@@ -21,7 +21,15 @@ from lbd_kernels._runtime import choice, keys, race
 from lbd_kernels._runtime.results import TORCH, Result
 
 _LIBRARY = "libcuda.so.1"
-_NO_WORK = ("empty", "new_empty", "_unsafe_view", "resize_", "lift_fresh", "_local_scalar_dense")
+_NO_WORK: tuple[str, ...] = (
+    "empty",
+    "new_empty",
+    "_unsafe_view",
+    "resize_",
+    "lift_fresh",
+    "_local_scalar_dense",
+)
+_NO_WORK += ("_fused_sdp_choice",)
 
 
 def build(folder: Path) -> dict[str, str]:

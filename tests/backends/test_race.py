@@ -231,6 +231,9 @@ def test_a_lost_race_leaves_other_layers_on_such_inputs_alone(gpu):
     assert learned.keep_logit.grad is not None
     assert not lbd.LearnableDropout(learn=False, activation="relu")(-x).any()
     assert lbd.LearnableDropPath(0.5, learn=False)(x).std(1).max() == 0
+    assert lbd.LearnableDropPath(0.5)(x).requires_grad
+    assert not lbd.LearnableDropPath(1.0, learn=False)(x).any()
+    assert lbd.LearnableDropout2d(0.5, learn=False)(x).std(1).max() > 0
     with pytest.raises(ValueError, match="num_features=3"):
         lbd.LearnableDropout(learn=False, num_features=3)(x)
 

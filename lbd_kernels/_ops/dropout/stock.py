@@ -107,7 +107,7 @@ def torch_drops(x: Tensor, channels: bool, fused: Fused | None) -> bool:
     return lost
 
 
-def is_left_to_torch(x: Tensor, examples: bool = False) -> bool:
+def is_left_to_torch(x: Tensor, examples: bool) -> bool:
     """A quick "yes" from an earlier call with nothing fused, for elements or whole examples."""
     return (
         not is_dynamo_compiling()
@@ -118,14 +118,9 @@ def is_left_to_torch(x: Tensor, examples: bool = False) -> bool:
     )
 
 
-def stock_drop_path(x: Tensor, p: float) -> Tensor | None:
-    """Drop whole examples as other libraries do, or return None if the kernels are to.
-
-    As channel masks it would take two views, and each is a node for autograd.
-    """
-    if not is_left_to_torch(x, True):
-        if not (is_accelerated(x) and torch_drops(x.detach().unsqueeze(1), True, None)):
-            return None
-        if not is_dynamo_compiling() and race.can_enter(x):
-            race.leave_to_torch((x.shape, x.dtype, x.device, True))
-    return x * x.new_empty((x.shape[0],) + (1,) * (x.dim() - 1)).bernoulli_(1 - p).div_(1 - p)
+def torch_drops_examples(x: Tensor) -> bool:
+    """As :func:`torch_drops`, for a mask entry for each example and nothing fused."""
+    lost = is_accelerated(x) and torch_drops(x.detach().unsqueeze(1), True, None)
+    if lost and not is_dynamo_compiling() and race.can_enter(x):
+        race.leave_to_torch((x.shape, x.dtype, x.device, True))
+    return lost

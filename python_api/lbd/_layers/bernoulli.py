@@ -36,9 +36,9 @@ class BernoulliDropout(Rates):
         parameters = self._parameters
         return parameters["keep_logit"] if "keep_logit" in parameters else self.keep_logit  # noqa: SIM401
 
-    def _is_like_stock(self) -> bool:
-        """Whether ``F.dropout`` does all that this layer would, on any input."""
-        return False
+    def _by_torch(self, x: Tensor, p: float) -> Tensor | None:
+        """Return the output from torch's own operations, if they do all that this layer would."""
+        return None
 
     def _fuse(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Fused:
         check_input(x)
@@ -68,8 +68,9 @@ class BernoulliDropout(Rates):
             if not torch.compiler.is_compiling() and collapse_checks.pending:
                 collapse_checks.poll()
             return input if fused is None else without_noise(input, fused)
-        if fused is None and is_left_to_torch(input) and self._is_like_stock():
-            return F.dropout(input, p)
+        lost = fused is None and is_left_to_torch(input, self._channel_masks)
+        if lost and (y := self._by_torch(input, p)) is not None:
+            return y
         check_input(input)
         return self._drop(input, p, fused)
 
@@ -177,9 +178,9 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
             )
         return dim % rank - rank
 
-    def _is_like_stock(self) -> bool:
+    def _by_torch(self, x: Tensor, p: float) -> Tensor | None:
         frozen = self._parameters.get("keep_logit", self) is None
-        return frozen and self.dim == -1 and self.num_features is None
+        return F.dropout(x, p) if frozen and self.dim == -1 and self.num_features is None else None
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", dim={self.dim}" if self.dim != -1 else "")

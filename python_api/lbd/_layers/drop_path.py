@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lbd._layers.bernoulli import BernoulliDropout
-from lbd_kernels import Fused, stock_drop_path, torch_private
+from lbd_kernels import Fused, torch_drops_examples, torch_private
 
 
 class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
@@ -44,11 +44,17 @@ class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
             raise TypeError("LearnableDropPath takes no bias. Add it beforehand.")
         return super()._fuse(x, None, residual)
 
+    def _by_torch(self, x: Tensor, p: float) -> Tensor | None:
+        """As other libraries have it. Channel masks would add two views to the graph."""
+        if p == 1 or self._parameters.get("keep_logit", self) is not None:
+            return None
+        return x * x.new_empty((x.shape[0],) + (1,) * (x.dim() - 1)).bernoulli_(1 - p).div_(1 - p)
+
     def _drop(self, x: Tensor, p: float, fused: Fused | None) -> Tensor:
         if not x.dim():
             raise ValueError("LearnableDropPath needs a batch, but got a scalar. Add a dimension.")
-        frozen = fused is None and p < 1 and self._own_logit() is None
-        if frozen and (y := stock_drop_path(x, p)) is not None:
+        lost = fused is None and self._own_logit() is None and torch_drops_examples(x)
+        if lost and (y := self._by_torch(x, p)) is not None:
             return y
         if fused is not None and fused.residual is not None:
             fused = Fused(None, None, 0, fused.residual.unsqueeze(1))
