@@ -62,8 +62,8 @@ class AttentionDropout(InnerDropout):
             return reach(self, function, args, kwargs) if known else function(*args, **kwargs)
 
         # Reaching into the function costs the host, so do it only where our kernels win. A kind of
-        # call keeps its first answer, so that a recomputation draws the same mask.
-        # However it is passed, a mask makes another kind.
+        # call keeps its first answer, so that a recomputation draws the same mask. However a mask
+        # is passed, it makes another kind.
         masks = args[-1] is None, kwargs.get("attn_mask") is kwargs.get("key_padding_mask")
         kind = function, query.shape, key.shape, query.dtype, masks, chosen_backend()
         answers = _left_to_torch.get(self)

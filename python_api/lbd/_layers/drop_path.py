@@ -48,7 +48,7 @@ class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
         """As other libraries have it. Channel masks would add two views to the graph."""
         if p == 1 or self._parameters.get("keep_logit", self) is not None:
             return None
-        return x * x.new_empty((x.shape[0],) + (1,) * (x.dim() - 1)).bernoulli_(1 - p).div_(1 - p)
+        return x * x.new_empty((x.shape[0],) + (1,) * (x.ndim - 1)).bernoulli_(1 - p).div_(1 - p)
 
     def _drop(self, x: Tensor, p: float, fused: Fused | None) -> Tensor:
         if not x.dim():
