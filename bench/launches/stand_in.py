@@ -68,7 +68,7 @@ def _stand_in_for_torch() -> None:
     """On a GPU, torch's dropout and attention are one operator each way. On a CPU they are many."""
     attend, one = F.scaled_dot_product_attention, torch.ones(())
 
-    def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    def dropout(input: Tensor, p: float, training: bool) -> Any:
         return input * one if p and training else input
 
     def attention(
@@ -85,7 +85,8 @@ def _stand_in_for_torch() -> None:
             return handle_torch_function(attention, [query], *given, **options)
         return attend(query, key, value, attn_mask, 0.0, is_causal, **options)
 
-    F.dropout, F.scaled_dot_product_attention = dropout, attention  # type: ignore[assignment]
+    torch.dropout = torch._VF.dropout = dropout  # type: ignore[assignment, attr-defined]  # Under F.dropout.
+    F.scaled_dot_product_attention = attention  # type: ignore[assignment]
 
 
 def install() -> None:

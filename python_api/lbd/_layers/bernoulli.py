@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 
@@ -180,7 +179,8 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
 
     def _by_torch(self, x: Tensor, p: float) -> Tensor | None:
         frozen = self._parameters.get("keep_logit", self) is None
-        return F.dropout(x, p) if frozen and self.dim == -1 and self.num_features is None else None
+        plain = frozen and self.dim == -1 and self.num_features is None
+        return torch.dropout(x, p, True) if plain else None  # F.dropout would check p again.
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", dim={self.dim}" if self.dim != -1 else "")
