@@ -85,7 +85,8 @@ def _stand_in_for_torch() -> None:
             return handle_torch_function(attention, [query], *given, **options)
         return attend(query, key, value, attn_mask, 0.0, is_causal, **options)
 
-    torch.dropout = torch._VF.dropout = dropout  # type: ignore[assignment, attr-defined]  # Under F.dropout.
+    # F.dropout keeps its own Python, and calls the second of these.
+    torch.dropout = torch._VF.dropout = dropout  # type: ignore[assignment, attr-defined]
     F.scaled_dot_product_attention = attention  # type: ignore[assignment]
 
 
