@@ -375,9 +375,11 @@ def tiny_bert(**options):
 def test_a_converted_model_compiles_whole_with_our_attention(gpu, to):
     model, tokens = tiny_bert()
     lbd.convert(model, to, **({"learn": "all"} if to == "learnable" else {}))
-    model(tokens)
+    padded = tokens, tokens.tril(5)  # Without padding, only the compiled model may pass a mask.
+    model(*padded)
     gpu.calls.clear()
-    torch.compile(model, backend="aot_eager", fullgraph=True)(tokens).pooler_output.sum().backward()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    compiled(*padded).pooler_output.sum().backward()
     assert gpu.calls == [TILINGS[0]] * 2
 
 
