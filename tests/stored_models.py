@@ -25,3 +25,20 @@ class Sequences(nn.Module):
     def forward(self, x):
         x = F.dropout(self.rnn(self.block(x))[0], self.rates[0], self.training)
         return F.dropout(x, 0.25, self.training)
+
+
+class Mixed(nn.Module):
+    """It has a site of each kind that format 2 knows. ``path`` is timm's ``DropPath``."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.rates, self.rate, self.path = [0.2, 0.0, 0.4], 0.3, path
+        self.attention = nn.MultiheadAttention(4, 2, 0.1, batch_first=True)
+        self.rnn, self.head = nn.LSTM(4, 4, 2, batch_first=True, dropout=0.2), nn.Linear(4, 2)
+
+    def forward(self, x):
+        for i in range(3):
+            x = F.dropout(x.sin(), self.rates[i], self.training)
+        x = F.scaled_dot_product_attention(x, x, x, dropout_p=self.rate if self.training else 0)
+        x = x + self.path(self.attention(x, x, x)[0])
+        return self.head(F.dropout1d(self.rnn(x)[0], self.rate, self.training))
