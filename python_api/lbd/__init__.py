@@ -4,7 +4,8 @@ from lbd import baselines, functional, integrations, metrics, plot
 from lbd._backend import backend, use_backend
 from lbd._conversion.convert import convert
 from lbd._conversion.revert import revert
-from lbd._conversion.storage import load_conversion, save_conversion
+from lbd._formats import pickles as _pickles  # noqa: F401
+from lbd._formats.storage import load_conversion, save_conversion
 from lbd._layers.bernoulli import (
     LearnableDropout,
     LearnableDropout1d,
@@ -25,7 +26,7 @@ from lbd._speed.compare import compare_speed
 from lbd._tuning.schedule import RateSchedule
 from lbd._tuning.tuner import RateTuner
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "LearnableDropPath",

@@ -244,12 +244,14 @@ class AttentionStep:
 
     def __init__(self, device, learn):
         self.layer = self.forward = AttentionDropout(0.25, learn=learn, device=device)
+        self.layer._given = 0.25
         self.q, self.k, self.upstream = torch.randn(3, 4, 2, 64, 64, device=device)
         self.v = torch.eye(64, device=device).repeat(4, 2, 1, 1).requires_grad_()
         self.mask = torch.arange(64, device=device) < 50
 
     def __call__(self):
-        y = self.forward(F.scaled_dot_product_attention, self.q, self.k, self.v, self.mask)
+        operands = self.q, self.k, self.v, self.mask
+        y = self.forward(None, F.scaled_dot_product_attention, *operands, dropout_p=0.25)
         leaves = [self.v, *self.layer.parameters()]
         return y.detach(), *torch.autograd.grad(y, leaves, self.upstream)
 

@@ -209,12 +209,12 @@ def test_a_recomputation_saves_what_a_models_first_call_did(gpu, way, seconds):
     torch.testing.assert_close(first, torch.autograd.grad(seeded(run, x), x))
 
 
-def test_eager_attention_drops_whenever_its_layer_trains(gpu):
+def test_eager_attention_drops_when_it_is_sampled(gpu):
     model, _ = tiny_bert(attn_implementation="eager", hidden_dropout_prob=0.0)
     gpu.usual, tokens = 3, torch.arange(8)[None]
     lbd.convert(model.eval(), "frozen")
-    model.encoder.layer[0].attention.self.attention_call_0.train()
-    assert len(torch.stack([model(tokens).last_hidden_state for _ in range(4)]).unique(dim=0)) == 4
+    samples = lbd.mc_predict(model, tokens, samples=4, output="last_hidden_state").samples
+    assert len(samples.unique(dim=0)) == 4
 
 
 def test_where_torch_wins_drop_path_is_timms(gpu, x):

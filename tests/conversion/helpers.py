@@ -31,3 +31,10 @@ def picture(model):
         for name, m in model.named_modules(remove_duplicate=False)
     ]
     return modules, {name: x.tolist() for name, x in model.state_dict().items()}
+
+
+def structure(model):
+    return [
+        (name, type(m), sorted(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks))
+        for name, m in model.named_modules()
+    ]

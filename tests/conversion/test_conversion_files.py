@@ -56,7 +56,7 @@ def test_bad_conversion_files(saved):
     path.write_bytes(path.read_bytes()[:-200])
     with pytest.raises(ValueError, match="damaged"):
         lbd.load_conversion(mlp(), path)
-    for contents, message in ((mlp().state_dict(), "load_state_dict"), ({"format": 3}, "Upgrade")):
+    for contents, message in ((mlp().state_dict(), "load_state_dict"), ({"format": 4}, "Upgrade")):
         torch.save(contents, path)
         with pytest.raises(ValueError, match=message):
             lbd.load_conversion(mlp(), path)

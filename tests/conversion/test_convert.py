@@ -178,11 +178,11 @@ def test_what_is_skipped_and_why():
         *(parametrizations.weight_norm(nn.Linear(2, 2)), nn.utils.spectral_norm(nn.Linear(2, 2))),
         *(nn.Conv3d(1, 1, 1), nn.LazyLinear(2), nn.Linear(2, 2), Number()),
     )
-    reasons = lbd.convert(model, "learnable").skipped | lbd.convert(model, "variational").skipped
-    words = ["Own", "AlphaDropout", "rate is 1", "revert first", "parametrised", "hook", "Conv3d"]
-    for word, reason in zip(
-        [*words[:4], "a number", *words[4:], "Lazy"], reasons.values(), strict=True
-    ):
+    report = lbd.convert(model, "learnable")
+    assert "frozen, because its rate is 1" in report.converted["2"]
+    reasons = report.skipped | lbd.convert(model, "variational").skipped
+    words = "Own AlphaDropout revert torch.dropout number parametrised hook Conv3d Lazy"
+    for word, reason in zip(words.split(), reasons.values(), strict=True):
         assert word in reason
 
 
@@ -211,9 +211,9 @@ def test_a_dropout_that_is_reached_indirectly_is_not_taken_for_unused():
         def forward(self, x):
             return self.own([self.inner][len(x) * 0].drop(self.by_name(x)))
 
-    report = lbd.convert(Outer(), "learnable")
-    assert list(report.converted) == ["inner.drop", "by_name.drop0", "own"]
-    assert list(report.skipped) == ["inner.own"]
+    report = lbd.convert(model := Outer(), "learnable")
+    assert list(lbd.integrations.drop_rates(model)) == ["inner.drop", "by_name.drop0", "own"]
+    assert "frozen, because no module above it refers to it" in report.converted["inner.own"]
 
 
 def test_inserted_dropout_runs_once_after_its_module_and_keeps_the_keys():

@@ -61,14 +61,16 @@ def test_functional_calls_become_layers():
     model, other, x = Functional(), Functional(), torch.randn(6, 4)
     expected, before = model.eval()(x), picture(model)
     report = lbd.convert(model, "learnable")
-    layers = [model.get_submodule(name) for name in report.converted]
-    assert [(type(layer), layer.p) for layer in layers] == [
-        *((lbd.LearnableDropout, p) for p in (0.1, 0.25, 0.25)),
-        (lbd.LearnableDropout2d, 0.5),
-    ]
-    assert "rate, is known only at run time" in report.skipped["dropout_call_3"]
-    assert "training=self.training" in report.skipped["dropout_call_4"]
-    assert (isinstance(model, Functional), type(other)) == (True, Functional)
+    layers = [model.get_submodule(name) for name in lbd.integrations.drop_rates(model)]
+    assert [layer.p for layer in layers] == [0.1, 0.25, 0.25, 0.5]
+    assert isinstance(layers[-1], lbd.LearnableDropout2d)
+    assert "known only at the call" in report.converted["dropout_call_3"]
+    assert "might drop in eval() too" in report.skipped["dropout_call_4"]
+    assert (type(model), other.eval()(x).shape, other._modules.keys()) == (
+        Functional,
+        expected.shape,
+        {"linear"},
+    )
     assert torch.equal(model(x), expected)
     assert model.log == ["forward", "forward"]
 

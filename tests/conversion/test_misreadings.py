@@ -43,24 +43,12 @@ class Argument(nn.Module):
 
 @pytest.mark.parametrize("cls", [Comprehension, Lambda, AnotherSelf, Argument])
 def test_a_rate_that_is_a_local_name_is_not_guessed(cls):
-    report = lbd.convert(nn.ModuleList([cls(), nn.Dropout()]), "frozen")
-    assert (list(report.converted), len(report.skipped)) == (["1"], 1)
-
-
-class Scheduled(nn.Module):
-    rate = 0.1
-
-    def set_epoch(self, epoch):
-        self.rate = epoch / 100
-
-    def forward(self, x):
-        return F.dropout(x, self.rate, self.training)
-
-
-def test_the_report_says_that_a_schedule_has_no_more_effect():
-    assert "may change self.rate, which now has no effect" in str(
-        lbd.convert(Scheduled(), "frozen")
-    )
+    report = lbd.convert(model := nn.ModuleList([cls(), nn.Dropout()]), "learnable", learn="all")
+    assert list(lbd.integrations.drop_rates(model)) == ["1"]
+    (line,) = [why for name, why in (report.converted | report.skipped).items() if name != "1"]
+    assert ("more than one self" if cls is AnotherSelf else "known only at the call") in line
+    if cls in (Comprehension, Lambda):
+        assert (model[0](torch.ones(10**5)) == 0).float().mean() == pytest.approx(0.02, abs=0.003)
 
 
 SEEN = []
@@ -82,7 +70,7 @@ class Block(Base, name="block"):
         return F.dropout(x, 0.3, self.training)
 
 
-def test_no_registry_hears_of_the_subclass():
+def test_no_registry_hears_of_the_conversion():
     before, block = list(SEEN), Block()
     lbd.convert(block, "learnable")
     assert (SEEN, isinstance(block, Block)) == (before, True)

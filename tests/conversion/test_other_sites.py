@@ -210,9 +210,10 @@ def test_the_noise_has_the_stock_models_moments(name, x):
 @each_model
 def test_prediction_and_the_tuner_reach_them(name, x):
     model = built(name)
-    for module in model.modules():
-        if isinstance(module, nn.Dropout) and getattr(module, "keep_logit", None) is None:
-            module.p = 0.0
+    for path, module in model.named_modules():
+        frozen = isinstance(module, nn.Dropout) and getattr(module, "keep_logit", None) is None
+        if frozen and not path.endswith(("self.dropout", "attn_dropout", "attn_drop")):
+            module.p = 0.0  # The others hold attention's rate.
     twins = x[:1].expand(40, -1, -1)
     samples = lbd.mc_predict(model, twins, samples=2).samples[:, 1:]
     assert samples.std(1).max() > 1e-4
@@ -298,18 +299,20 @@ class AlwaysOn(Handwritten):
 
 
 def test_what_is_skipped_and_refused(x):
-    unfused = vit(attn_drop_rate=0.2)
-    for block in unfused.inner.blocks:
-        block.attn.fused_attn = False
     for model, reason in (
-        (AlwaysOn(), "would differ in eval"),
+        (AlwaysOn(0.0), "might drop in eval"),
         (Handwritten(0.0), 'Pass p and learn="attention"'),
-        (unfused, "take another branch"),
         (nn.Sequential(timm.layers.DropPath(0.2, scale_by_keep=False)), "does not scale"),
-        (nn.Sequential(torchvision.ops.StochasticDepth(0.2, "batch")), "the whole batch"),
+        (nn.Sequential(torchvision.ops.StochasticDepth(0.2, "batch")), "each example on its own"),
     ):
         with pytest.raises(ValueError, match=reason):
             lbd.convert(model, "frozen")
+    unfused = vit(attn_drop_rate=0.2, pos_drop_rate=0.1)
+    for block in unfused.inner.blocks:
+        block.attn.fused_attn = False
+    report = lbd.convert(unfused, "learnable", learn="all")
+    assert "take another branch" in report.converted["inner.blocks.0.attn.attention_call_0"]
+    assert list(drop_rates(unfused)) == ["inner.pos_drop"]
     model = Handwritten()
     for to, learn, message in (
         ("learnable", "attn", "'attention', 'drop_path'"),

@@ -10,6 +10,7 @@ import transformers as hf
 import lbd
 from lbd.integrations import drop_rates
 from tests import models
+from tests.conversion.helpers import structure
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
 
@@ -39,13 +40,6 @@ def reloaded(case, model, folder):
         fresh.load_state_dict(model.state_dict(), strict=False)
     lbd.load_conversion(fresh, folder / "lbd.pt")
     return fresh
-
-
-def structure(model):
-    return [
-        (name, type(m), sorted(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks))
-        for name, m in model.named_modules()
-    ]
 
 
 @pytest.mark.parametrize("how", ["learnable", "per feature", "frozen", "variational"])
@@ -119,7 +113,7 @@ def test_projections_that_are_never_called_are_reported():
 def test_sites_at_zero_need_a_rate():
     with pytest.raises(ValueError, match=r"10 skipped.*rate is 0\. Pass p"):
         lbd.convert(models.timm_vit(), "learnable")
-    with pytest.raises(ValueError, match=r"insert=.*\n.*drop_rate\) is 0.*under an if"):
+    with pytest.raises(ValueError, match=r"insert=.*\n.*rate is 0.*under an if"):
         lbd.convert(models.resnet(0.0), "learnable", p=0.1)
 
 
@@ -145,10 +139,12 @@ def test_features_are_found_on_either_side_of_a_convnext_block():
     assert (block.inserted_dropout.dim, block.inserted_dropout.num_features) == (1, 8)
 
 
-def test_a_dropout_that_nothing_refers_to_stays_stock():
+def test_a_dropout_that_nothing_refers_to_does_not_learn():
     model = hf.AlbertModel(hf.AlbertConfig(**models.ENCODER, **models.WORDS, embedding_size=8))
     report = lbd.convert(model, "learnable", p=0.1)
-    assert "refers to it" in report.skipped["encoder.albert_layer_groups.0.albert_layers.0.dropout"]
+    name = "encoder.albert_layer_groups.0.albert_layers.0.dropout"
+    assert "refers to it" in (report.skipped | report.converted)[name]
+    assert name not in drop_rates(model)
     model(**models.text())
     assert lbd.kl_divergence(model).abs() < 1e-4
 

@@ -2,14 +2,15 @@
 
 import ast
 import importlib
+import pkgutil
 import re
 import runpy
 from pathlib import Path
 
 import pytest
 
+import lbd
 from tests.integrations.test_distributed import torchrun
-from tests.package.test_compatibility import PROMISED
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
@@ -60,14 +61,10 @@ def test_no_block_of_code_escapes_being_run():
 
 def test_every_public_name_has_a_docstring_and_a_place_in_the_api_reference():
     modules = re.findall(r"automodule:: (.*)", PAGES["docs/api.md"].read_text("utf-8"))
-    documented = {
-        f"{module.__name__}.{name}"
-        for module in map(importlib.import_module, modules)
-        for name in module.__all__
-        if getattr(module, name).__doc__
-    }
-    calls = {name for name, given in PROMISED.items() if given and not given.startswith("self")}
-    assert calls - documented == set()
+    public = [m.name for m in pkgutil.iter_modules(lbd.__path__, "lbd.") if "._" not in m.name]
+    assert {"lbd", "lbd.integrations.huggingface", "lbd_kernels.reference", *public} == {*modules}
+    values = [getattr(m, name) for m in map(importlib.import_module, modules) for name in m.__all__]
+    assert [value for value in values if callable(value) and not value.__doc__] == []
 
 
 def test_the_page_of_errors_quotes_real_messages():

@@ -1,4 +1,4 @@
-"""What lbd knows of transformers' and peft's models. It imports neither.
+"""What lbd knows of the models of transformers, peft, diffusers and accelerate. It imports none.
 
 The private methods of transformers' ``Trainer`` are in ``integrations/_trainer_private.py``.
 """
@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 INITIALISED = "_is_hf_initialized"  # transformers' mark on what it has loaded or initialised.
@@ -33,13 +34,27 @@ def is_pretrained(module: nn.Module) -> bool:
     return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_diffusers_model(module: nn.Module) -> bool:
+    return is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
+
+
+def execution_device(module: nn.Module) -> torch.device | None:
+    """Return where accelerate runs a module whose weights it has offloaded."""
+    hooks = (vars(part).get("_hf_hook") for part in module.modules())
+    devices = (getattr(hook, "execution_device", None) for hook in hooks)
+    return next((torch.device(device) for device in devices if device is not None), None)
+
+
 def is_config(value: object) -> bool:
     return is_instance(value, "transformers.configuration_utils", "PreTrainedConfig")
 
 
 def is_transposed_linear(module: nn.Module) -> bool:
     """Whether this is GPT-2's ``Conv1D``, converted or not. Its weight is (inputs, outputs)."""
-    cls = getattr(module, "_stock_class", None) or type(module)
+    return is_transposed_class(getattr(module, "_stock_class", None) or type(module))
+
+
+def is_transposed_class(cls: type) -> bool:
     return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
 
 

@@ -18,6 +18,13 @@ lock = threading.RLock()
 _flags: dict[nn.Module, dict[object, bool]] = {}
 
 
+def _set(module: nn.Module, training: bool, forced: bool) -> None:
+    if module.training != training:
+        module.training = training
+    if hasattr(type(module), "_forced"):  # A layer at a call, which otherwise obeys the call.
+        vars(module)["_forced"] = forced
+
+
 @contextmanager
 def modes(training: Mapping[nn.Module, bool]) -> Iterator[None]:
     """Set each module's own flag, and put it back. ``train()`` may be overridden to do more.
@@ -29,16 +36,15 @@ def modes(training: Mapping[nn.Module, bool]) -> Iterator[None]:
         with lock:
             for module, flag in training.items():
                 _flags.setdefault(module, {None: module.training})[call] = flag
-                if module.training != flag:
-                    module.training = flag
+                _set(module, flag, flag)
         yield
     finally:
         with lock:
             for module in training.keys() & _flags.keys():
                 requests = _flags[module]
                 requests.pop(call, None)
-                if module.training != (flag := next(reversed(requests.values()))):
-                    module.training = flag
+                flag = next(reversed(requests.values()))
+                _set(module, flag, flag and len(requests) > 1)
                 if len(requests) == 1:
                     del _flags[module]
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 NARROW = (torch.bfloat16, torch.float16)
+ROUTES = "_lbd_routes"  # The attribute of a module whose calls go to layers.
 
 
 class PassingHook:
@@ -19,11 +20,19 @@ class PassingHook:
         return operator.attrgetter("get"), ({},)
 
 
+def kept_aside(module: nn.Module) -> dict[str, nn.Module]:
+    """Return the layers at a module's calls that have no parameter, and so are not its children."""
+    own = vars(module)
+    return {name: own[name] for name in own[ROUTES].names if name in own} if ROUTES in own else {}
+
+
 def all_modules(model: nn.Module) -> list[nn.Module]:
-    """Return ``model.modules()`` in another order. Building no names makes it much faster."""
+    """Return ``model.modules()`` in another order, with those kept aside. It builds no names."""
     modules, seen = [model], {id(model)}
     for module in modules:
         children: Any = module._modules
+        if ROUTES in module.__dict__:
+            children = {**children, **kept_aside(module)}
         for child in children.values():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))

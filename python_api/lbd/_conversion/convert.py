@@ -8,22 +8,13 @@ from torch import nn
 
 from lbd._common.libraries import adapter_owner
 from lbd._common.modules import check_number
-from lbd._conversion import adapter_files, swap
-from lbd._conversion.adapters import STARTING_RATE, adapter_sites, when_adapted
+from lbd._conversion import edits, recipes
 from lbd._conversion.features import Input, default_width, per_feature_options
-from lbd._conversion.install import check_model, install_dropout, install_variational
-from lbd._conversion.observe import observe
+from lbd._conversion.proof import prove
 from lbd._conversion.report import ConversionReport
-from lbd._conversion.sites import (
-    FAMILIES,
-    Site,
-    block_split_ties,
-    dropout_sites,
-    open_sites,
-    rate_holders,
-    variational_sites,
-)
-from lbd._conversion.tree import Selector, Tree, selectors
+from lbd._conversion.sites import FAMILIES, Site, open_sites
+from lbd._conversion.tree import Selector, Tree, join, place_of, selectors
+from lbd._formats import pretrained
 from lbd._layers.variational import VariationalLinear
 
 _LAYER_OPTIONS: dict[str, dict[str, Any]] = {
@@ -33,6 +24,7 @@ _LAYER_OPTIONS: dict[str, dict[str, Any]] = {
 }
 _FOR_FROZEN = {"adapters", "insert", "p", "batch_dim"}
 _AUTOMATIC: Any = "auto"
+_ADAPTER_RATE = 0.1  # The start of a learned adapter whose rate is 0.
 
 
 def _check_options(to: str, given: dict[str, bool], layer_options: Mapping[str, Any]) -> None:
@@ -76,10 +68,11 @@ def _dims(tree: Tree, option: str, value: Any, sites: list[Site]) -> dict[str, i
     return tree.assign(option, values, [site.name for site in sites])
 
 
-def _learning(sites: list[Site], to: str, learn: Any) -> set[str]:
-    """Return the names of the sites whose rates are to train."""
+def _wanted(sites: list[Site], to: str, learn: Any) -> set[str]:
+    """Return the names of the sites whose rates are to train, if they can."""
     if learn is None:
-        return {site.name for site in sites if to == "learnable" and site.learns_by_default}
+        plain = (site for site in sites if site.family == "dropout" and not site.on_request)
+        return {site.name for site in plain if to == "learnable"}
     known = ["dropout", *FAMILIES.values()]
     words = list(learn) if isinstance(learn, Iterable) and not isinstance(learn, str) else [learn]
     if not words or any(word not in (*known, "all") for word in words):
@@ -90,44 +83,43 @@ def _learning(sites: list[Site], to: str, learn: Any) -> set[str]:
     return {site.name for site in sites if site.family in words or "all" in words}
 
 
-def _set_rates(sites: list[Site], p: float | None, learning: set[str]) -> None:
+def _set_rates(sites: list[Site], p: float | None, wanted: set[str]) -> None:
     for site in open_sites(sites):
-        takes_p = site.learns_by_default or site.name in learning
-        if p is not None and takes_p and site.origin != "inserted":
+        takes_p = site.name in wanted or (site.family == "dropout" and not site.on_request)
+        if takes_p and site.p is None and site.given is not None:
             site.p = p
-        if site.p == 0 and site.origin == "adapter" and site.name in learning:
-            site.p = STARTING_RATE
-        if site.p == 0:
+        if site.rate == 0 and site.recipe.origin == "adapter" and site.name in wanted:
+            site.p = _ADAPTER_RATE
+        if site.rate == 0:
             cure = "p" if takes_p else f'p and learn="{site.family}"'
             site.obstacle = f"its rate is 0. Pass {cure} to start it from another"
-        elif site.p == 1 and site.name in learning:
-            site.obstacle = "its rate is 1, which cannot be learned"
+        elif site.rate == 1:
+            site.fixed = "its rate is 1"
 
 
-def _block_uncalled(
-    model: nn.Module, sites: list[Site], example_inputs: Any
-) -> dict[str, list[Input]]:
-    """Return what the sites are called on, as far as that is known."""
-    seen = {} if example_inputs is None else observe(model, open_sites(sites), example_inputs)
-    for site in open_sites(sites):
-        if example_inputs is None:
-            site.obstacle = site.doubt and f"{site.doubt}. Pass example_inputs to find out"
-        elif not seen[site.name]:
-            site.obstacle = "the model did not call it on the example inputs"
-    return seen
+def _settle_doubts(sites: list[Site]) -> None:
+    """Without example inputs, a dropout that may never be called is frozen at its own rate."""
+    for site in sites:
+        if site.doubt and not site.obstacle:
+            doubt = f"{site.doubt}. Pass example_inputs to find out"
+            if site.present or (site.given and not site.unlisted):
+                site.fixed, site.p = doubt, None
+            else:
+                site.obstacle = doubt
 
 
-def _describe(layer: nn.Module, *notes: str) -> str:
+def _describe(layer: nn.Module, *notes: str | None) -> str:
     return "; ".join(filter(None, [f"{type(layer).__name__}({layer.extra_repr()})", *notes]))
 
 
-def _sort_out_present(tree: Tree, sites: list[Site], to: str, learning: set[str]) -> dict[str, str]:
+def _sort_out_present(tree: Tree, sites: list[Site], wanted: set[str]) -> dict[str, str]:
     """Return the layers that already are what was asked for, and block the other lbd layers."""
     done = {}
     for site in sites:
         if site.present:
-            layer = tree.modules[site.name]
-            if to == "variational" or (layer.keep_logit is not None) == (site.name in learning):
+            layer, wants = tree.modules[site.name], site.name in wanted
+            learns = getattr(layer, "keep_logit", None) is not None
+            if learns == wants or (wants and (site.fixed or site.doubt or site.rate == 1)):
                 done[site.name] = _describe(layer, "it was already")
             else:
                 site.obstacle = "it is an lbd layer of the other kind. Call lbd.revert first"
@@ -141,24 +133,29 @@ def _convert_dropout(
     options: dict[str, Any],
     batch_dim: int | None,
     feature_dim: Any,
-) -> str:
+) -> tuple[nn.Module, str]:
     features, note = (
         ({}, "") if feature_dim is None else per_feature_options(site, inputs, feature_dim)
     )
-    own = {
-        "p": site.p,
-        "batch_dim": batch_dim if site.kind is nn.Dropout or batch_dim is None else 0,
-        **({"device": inputs[0].device} if inputs else {}),
-    }
-    # These wrap torch functions, which define their own batch dimension.
-    if site.family in ("attention", "recurrent"):
-        own["batch_dim"] = tree.default_batch_dim(site.name) if site.family == "recurrent" else 0
-        own["batch_dim"] = None if batch_dim is None else own["batch_dim"]
-    layer = install_dropout(tree, site, {**options, **features, **own})
-    if inputs and layer.keep_logit is not None and not features:
+    if batch_dim is not None and site.kind is not nn.Dropout:  # Each of these defines its own.
+        batch_dim = tree.default_batch_dim(site.name) if site.family == "recurrent" else 0
+    own = {"p": 0.5 if site.rate is None else site.rate, "batch_dim": batch_dim}
+    device = {"device": inputs[0].device} if inputs else {}
+    layer = site.install(tree, options | features | own | device)
+    if inputs and options["learn"] and not features and site.family in ("dropout", "drop_path"):
         layer._set_width(max(default_width(site, x) for x in inputs))  # In case a step skips it.
-    replaces = "in place of F.dropout" * (site.origin == "call" and site.family == "dropout")
-    return _describe(layer, replaces, note, site.note)
+    return layer, note
+
+
+def _unexplained(sites: list[Site], ran: dict[str, str]) -> dict[str, str]:
+    """Return the stock dropout that ran in modules where no site was skipped."""
+    skipped = [site.name for site in sites if site.obstacle and site.given != 0]
+    known = {*skipped, *(place_of(name)[0] for name in skipped)}
+    return {
+        join(name, f"{function}()"): "it ran on the example inputs, in code that lbd cannot reach"
+        for name, function in ran.items()
+        if name not in known
+    }
 
 
 def _report_nothing_learns(model: nn.Module, learn: Any, sites: list[Site]) -> None:
@@ -198,11 +195,7 @@ def _wait_for_adapters(
             "exclude to choose among. Call convert after get_peft_model."
         )
 
-    def convert_adapters(wrapper: nn.Module, tuner: nn.Module) -> None:
-        convert(tuner, to, adapters=True, **options)
-        adapter_files.keep_rates_apart(wrapper)
-
-    when_adapted(model, convert_adapters)
+    recipes.peft.when_adapted(model, lambda peft: convert(peft, to, adapters=True, **options))
     return ConversionReport({}, {}, ("The adapters will be converted when peft wraps this model.",))
 
 
@@ -224,8 +217,8 @@ def convert(
 ) -> ConversionReport:
     """Swap lbd's layers into a model, in place, and return a printable report of every site.
 
-    The model keeps its checkpoint keys, ``eval()`` outputs, devices, hooks, tied weights and shared
-    modules, and a plain checkpoint still loads into it. If anything fails, or no site is found, the
+    The model keeps its classes, checkpoint keys, ``eval()`` outputs, devices, hooks and tied
+    weights, and a plain checkpoint still loads into it. If anything fails, or no site is found, the
     model is left as it was. Build the optimiser, and wrap the model for DDP or FSDP2, afterwards.
 
     Modules are selected by class, or by name: ``*`` matches within one part of a dotted name, and
@@ -238,13 +231,14 @@ def convert(
             layers. ``"variational"`` converts linear and convolution layers.
         learn: With ``"learnable"``, the kinds of site whose rates train: ``"dropout"``,
             ``"attention"``, ``"drop_path"``, ``"recurrent"``, a list of them, or ``"all"``. The
-            rest are frozen. The default is dropout, except where a call's rate is from a list.
+            rest are frozen. The default is dropout, except in calls that take their rate from a
+            list, lie in a plain function, or are on in ``eval()``.
         adapters: Convert only the dropout of peft's adapters. A learnable one at 0 starts from 0.1.
-            The model's ``save_pretrained`` then keeps their rates in ``lbd.pt``, beside the
-            adapter. Before ``get_peft_model``, the conversion waits for that call.
+            Before ``get_peft_model``, the conversion waits for that call.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments to run the
-            model on, leaving no trace. They show which sites are called. Without them, a site is
-            skipped if the model's code suggests that it is not.
+            model on, leaving no trace. They show which sites are called, and any block that gives
+            another result once converted stays stock. Without them, a site is frozen if the model's
+            code suggests that it is not called.
         include: Convert only these modules.
         exclude: Leave these modules alone.
         insert: Adds dropout after modules. It maps each to a rate, or to a stock layer such as
@@ -270,7 +264,7 @@ def convert(
         Skipped, because its rate is 0. Pass p to start it from another:
           3
     """
-    check_model("convert", model)
+    edits.check_model("convert", model)
     given = {
         "learn": learn is not None,
         "adapters": bool(adapters),
@@ -292,50 +286,62 @@ def convert(
         raise ValueError(f"p must be strictly between 0 and 1, but got {p}. Try 0.1.")
 
     tree, options = Tree(model), {**_LAYER_OPTIONS[to], **(layer_options or {})}
-    if not adapters:
-        sites = (
-            variational_sites(tree) if to == "variational" else dropout_sites(tree, insert or {})
-        )
-    elif insert is not None:
+    if adapters and insert is not None:
         raise ValueError("adapters=True converts nothing else. Pass insert in a call of its own.")
-    elif not (sites := list(adapter_sites(tree))) and adapter_owner(model) is None:
-        later = {"learn": learn, "p": p, "batch_dim": batch_dim, "layer_options": layer_options}
-        return _wait_for_adapters(model, to, later, [example_inputs, include, exclude])
+    sites = recipes.find(tree, (recipes.VARIATIONAL,) if to == "variational" else recipes.DROPOUT)
+    if adapters:
+        sites = [site for site in sites if site.recipe.origin == "adapter"]
+        if not sites and adapter_owner(model) is None:
+            later = {"learn": learn, "p": p, "batch_dim": batch_dim, "layer_options": layer_options}
+            return _wait_for_adapters(model, to, later, [example_inputs, include, exclude])
+    else:  # peft has an Identity for a rate of 0.
+        sites = [site for site in sites if type(tree.modules.get(site.name)) is not nn.Identity]
+    sites += recipes.INSERTED.asked_for(tree, insert or {})
     _select(tree, sites, include, exclude)
     batch_dims = _dims(tree, "batch_dim", batch_dim, sites)
     feature_dims = _dims(tree, "feature_dim", feature_dim, sites)
-    learning = _learning(sites, to, learn)
-    converted = _sort_out_present(tree, sites, to, learning)
+    wanted = _wanted(sites, to, learn)
     if to != "variational":
-        _set_rates(sites, p, learning)
-    seen = _block_uncalled(model, sites, example_inputs)
+        _set_rates(sites, p, wanted)
+    seen: dict[str, list[Input]] = {}
+
+    def install(site: Site) -> tuple[nn.Module, str]:
+        if to == "variational":
+            return site.install(tree, options), ""
+        learns = site.name in wanted and not site.fixed
+        layer, note = _convert_dropout(
+            tree,
+            site,
+            seen.get(site.name, []),
+            {**options, "learn": True} if learns else {"learn": False},
+            batch_dims.get(site.name, tree.default_batch_dim(site.name)),
+            feature_dims.get(site.name, _AUTOMATIC) if per_feature and learns and seen else None,
+        )
+        if site.name in wanted and not learns:
+            note = f"frozen, because {site.fixed}"
+        elif to == "learnable" and learn is None and site.on_request and not site.fixed:
+            note = f'pass learn="{site.family}" to learn it'
+        return layer, note
+
+    unreached = {}
+    if example_inputs is None:
+        _settle_doubts(sites)
+    else:
+        run = prove(tree, sites, example_inputs, lambda site: install(site)[0])
+        seen = run.inputs
+        if not adapters and to != "variational":
+            unreached = _unexplained(sites, run.stock)
     if to == "variational":
-        block_split_ties(tree, sites)
-    skipped, chosen = (
-        {site.name: site.obstacle for site in sites if site.obstacle},
-        open_sites(sites),
-    )
+        recipes.VARIATIONAL.block_split_ties(tree, sites)
+    converted, chosen = _sort_out_present(tree, sites, wanted), open_sites(sites)
+    skipped = {s.name: s.obstacle for s in sites if s.obstacle and not s.unlisted} | unreached
     if not chosen and not converted:
         raise _nothing_found(model, to, skipped)
-    if to == "learnable" and not learning - skipped.keys():
+    learning = (s for s in sites if not s.obstacle and (s.present or not s.fixed))
+    if to == "learnable" and wanted.isdisjoint(site.name for site in learning):
         _report_nothing_learns(model, learn, sites)
 
-    with swap.all_or_nothing(model):
-        if to == "variational":
-            install_variational(tree, {site.name: options for site in chosen})
-            converted |= {site.name: _describe(tree.modules[site.name]) for site in chosen}
-        else:
-            for site in chosen:
-                learns = site.name in learning
-                converted[site.name] = _convert_dropout(
-                    tree,
-                    site,
-                    seen.get(site.name, []),
-                    {**options, "learn": True} if learns else {"learn": False},
-                    batch_dims.get(site.name, tree.default_batch_dim(site.name)),
-                    feature_dims.get(site.name, _AUTOMATIC) if per_feature and learns else None,
-                )
-    if adapters:
-        adapter_files.keep_rates_apart(adapter_owner(model))
-    holders = rate_holders(tree)
-    return ConversionReport(converted, {k: why for k, why in skipped.items() if k not in holders})
+    with edits.all_or_nothing(model):
+        converted |= {site.name: _describe(*install(site)) for site in chosen}
+        pretrained.wrap_methods(model)
+    return ConversionReport(converted, skipped)

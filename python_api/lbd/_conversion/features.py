@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from lbd._conversion import swap
+from lbd._common.libraries import is_transposed_linear
 from lbd._conversion.sites import Site
 from lbd._layers.variational import VariationalLayer
 from lbd_kernels import torch_private
@@ -21,7 +21,7 @@ def output_feature_dim(module: nn.Module) -> int | None:
     if isinstance(module, torch_private.AnyConv | torch_private.AnyBatchNorm | nn.GroupNorm):
         return 1
     linear = isinstance(module, nn.Linear | nn.Embedding | VariationalLayer)
-    return -1 if linear or swap.variational_class(type(module)) else None
+    return -1 if linear or is_transposed_linear(module) else None
 
 
 def input_feature_dim(

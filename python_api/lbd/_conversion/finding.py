@@ -1,276 +1,167 @@
-"""The calls in a module's methods that hold a dropout, and where each gets its rate."""
+"""The calls in a function that hold a dropout, and where each gets its rate.
+
+This only proposes sites. A layer checks the function and reads the rate at each call.
+"""
 
 import ast
-import numbers
+import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
+import torch
 from torch import nn
 
-from lbd._conversion import bytecode, source
-from lbd._conversion.bytecode import Method
-from lbd._conversion.source import dotted
-from lbd._layers.attention import MULTI_HEAD_RATE, AttentionDropout
-from lbd._layers.recurrent import RecurrentDropout
-from lbd_kernels import torch_private
+from lbd._conversion import bytecode
+from lbd._conversion.source import Source, argument, dotted, walk
 
-_LAYERS = (
-    (F.dropout, nn.Dropout),
-    (F.dropout1d, nn.Dropout1d),
-    (F.dropout2d, nn.Dropout2d),
-    (F.dropout3d, nn.Dropout3d),
-)
-_HUGGING_FACE = "ALL_ATTENTION_FUNCTIONS"  # The table from which its models pick their attention.
-_UNGATED = "its rate does not depend on self.training alone, so a layer would differ in eval()"
+_DEPTH = 3  # How many plain functions deep a dropout is looked for.
 
 
-class DropoutCall(NamedTuple):
-    method: Method
-    layer: type[nn.Module] = nn.Dropout
-    position: tuple[int | None, ...] = ()
-    rate: str = ""  # The source of its argument. For one from a list, that of the list.
-    conditional: bool = False
-    obstacle: str | None = None
-    listed: bool = False
-    # The conditions that guard the call, and the value that each must have.
-    switches: tuple[tuple[str, bool], ...] = ()
+class Found(NamedTuple):
+    kind: type | None  # The stock layer that does the same, or lbd's. None if it stays stock.
+    rate: ast.expr | None
+    training: ast.expr | None = None  # None if the function has no such argument.
+    through: str = ""  # The plain function that makes the call.
+    veto: Callable[[nn.Module], str | None] | None = None  # Why a module has no use for a layer.
 
 
-class _Found(NamedTuple):
-    layer: type[nn.Module]
-    rate: ast.expr
-    obstacle: str | None = None
+class Function(NamedTuple):
+    """A function that drops, with the position and name of its arguments."""
+
+    kind: type | None
+    rate: tuple[int, str] = (1, "p")
+    training: tuple[int, str] | None = (2, "training")
+    default: float = 0.5
 
 
-def position_of(call: ast.Call) -> tuple[int | None, ...]:
-    """Identify a call by its whole span: in ``F.dropout(x).relu()``, two calls start together."""
-    return call.lineno, call.col_offset, call.end_lineno, call.end_col_offset
+# The recipes fill these: torch's functions by their ids, and for calls that are known in some other
+# way, a global name that the calling function has and how to find them in it.
+FUNCTIONS: dict[int, Function] = {}
+FINDERS: dict[str, Callable[[Source, ast.Call], Found | None]] = {}
 
 
-def dropout_arguments(call: ast.Call) -> dict[str | None, ast.expr]:
-    positional = zip(("input", "p", "training", "inplace"), call.args, strict=False)
-    return dict([*positional, *((keyword.arg, keyword.value) for keyword in call.keywords)])
+@bytecode.cached
+def _reached(function: FunctionType, depth: int) -> frozenset[type | None]:
+    if not any(kinds_in(value, depth) for value in bytecode.may_refer_to(function)):
+        return frozenset()
+    names = bytecode.outer_names(function)
+    values = (bytecode.resolve(chain, names) for chain in bytecode.chains(function))
+    return frozenset(kind for value in values for kind in kinds_in(value, depth))
 
 
-def _layer_for(function: object) -> type[nn.Module] | None:
-    return next((layer for known, layer in _LAYERS if function is known), None)
+def kinds_in(value: object, depth: int = _DEPTH + 1) -> frozenset[type | None]:
+    """Return the kinds of dropout that calling this may run."""
+    if id(value) in FUNCTIONS:
+        return frozenset([FUNCTIONS[id(value)].kind])
+    if type(value) is partial:
+        return kinds_in(value.func, depth)
+    if type(value) is torch.jit.ScriptFunction:
+        return frozenset([None] * ("dropout" in str(value.graph)))
+    if type(value) is not FunctionType or not depth:
+        return frozenset()
+    body = inspect.unwrap(value)
+    library = str(body.__module__).partition(".")[0] in ("torch", "lbd", "lbd_kernels")
+    return frozenset() if library or type(body) is not FunctionType else _reached(body, depth - 1)
 
 
-def _is_training(method: Method, node: ast.expr | None) -> bool:
-    return node is not None and dotted(node) == (bytecode.self_name(method.body), "training")
+def may_drop(method: FunctionType) -> bool:
+    return bool(FINDERS.keys() & bytecode.names_in(method) or _reached(method, _DEPTH))
 
 
-def _is_zero(node: ast.expr) -> bool:
-    return isinstance(node, ast.Constant) and node.value == 0
-
-
-def _plain_dropout(method: Method, call: ast.Call, function: object, _: ast.AST) -> _Found | None:
-    if not (layer := _layer_for(function)):
-        return None
-    arguments, obstacle = dropout_arguments(call), None
-    if None in arguments or any(isinstance(a, ast.Starred) for a in call.args):
-        obstacle = "its arguments are unpacked at run time"
-    elif not _is_training(method, arguments.get("training")):
-        obstacle = "it does not pass training=self.training, so a layer would differ in eval()"
-    return _Found(layer, arguments.get("p", ast.Constant(0.5)), obstacle)
-
-
-def _assigned(node: ast.expr, definition: ast.AST) -> ast.expr:
-    """Follow a local variable that is assigned once."""
+def _passed_on(helper: Source, node: ast.expr | None, call: ast.Call) -> ast.expr | None:
+    """Return an argument of a call inside a plain function, in the terms of that one's caller."""
     if not isinstance(node, ast.Name):
-        return node
-    nodes = list(ast.walk(definition))
-    stores = [
-        n for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store and n.id == node.id
-    ]
-    values = [n.value for n in nodes if isinstance(n, ast.Assign) and n.targets == stores]
-    is_argument = any(isinstance(n, ast.arg) and n.arg == node.id for n in nodes)
-    return values[0] if values and not is_argument else node
+        return node if isinstance(node, ast.Constant) else None
+    own = helper.definition.args
+    names = [part.arg for part in (*own.posonlyargs, *own.args)]
+    unchanged = [*map(type, helper.stores(node.id))] == [ast.arg]
+    position = names.index(node.id) if node.id in names else -1
+    return argument(call, position, node.id) if unchanged else None
 
 
-def _in_training(method: Method, node: ast.expr) -> ast.expr | None:
-    """Return ``rate``, of ``rate if self.training else 0`` and its like."""
-    if isinstance(node, ast.IfExp):
-        test, on, off = node.test, node.body, node.orelse
-        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            test, on, off = test.operand, off, on
-        return on if _is_training(method, test) and _is_zero(off) else None
+def _through(function: Any, call: ast.Call, depth: int) -> Found | None:
+    kinds = kinds_in(function, depth)
+    name = getattr(function, "__name__", None) or ast.unparse(call.func)
+    if len(kinds) > 1:  # Attention may also drop its weights by F.dropout.
+        kinds -= {nn.Dropout} if any(hasattr(kind, "_attend") for kind in kinds) else set()
+    if not kinds:
+        return None
+    kind = next(iter(kinds)) if len(kinds) == 1 else None
+    try:
+        helper = _source(inspect.unwrap(function))
+    except LookupError:
+        return Found(kind, None, ast.Constant(True), name)
+    inner = [found for _, _, found in calls_in(helper, depth - 1)]
+    rates = [_passed_on(helper, plain_rate(helper, found.rate)[0], call) for found in inner]
+    if not inner:
+        return None
+    gated = inner[0].training is None and plain_rate(helper, inner[0].rate)[1]
+    training = _passed_on(helper, inner[0].training, call)
+    same = len({rate and ast.dump(rate) for rate in rates}) == 1 and not gated
+    return Found(kind, rates[0] if same else None, training, name)
+
+
+@bytecode.cached
+def _source(function: Any) -> Source:
+    if type(function) is not FunctionType:
+        raise LookupError
+    return Source(function)
+
+
+def _at(source: Source, call: ast.Call, depth: int) -> Found | None:
+    function = source.resolve(call.func)
+    unpacked = any(isinstance(a, ast.Starred) for a in call.args)
+    if (known := FUNCTIONS.get(id(function))) is not None:
+        rate = argument(call, *known.rate)
+        if unpacked or (rate is None and any(k.arg is None for k in call.keywords)):
+            return Found(known.kind, None)
+        training = known.training and (argument(call, *known.training) or ast.Constant(True))
+        return Found(known.kind, rate or ast.Constant(known.default), training)
+    finders = (FINDERS[name] for name in FINDERS.keys() & bytecode.names_in(source.function))
+    found = next(filter(None, (find(source, call) for find in finders)), None)
+    found = found or _through(function, call, depth)
+    return found._replace(rate=None) if found and unpacked else found
+
+
+def calls_in(source: Source, depth: int = _DEPTH) -> Iterator[tuple[Any, tuple, Found]]:
+    """Yield each call that may drop with the nodes above it, then other uses of such functions."""
+    nodes, callees = list(walk(source.definition)), set[ast.AST]()
+    for node, above in nodes:
+        if isinstance(node, ast.Call):
+            callees |= {node.func, source.assigned(node.func)}
+            found = _at(source, node, depth)
+            if found and (found.kind is None or not _never(source, found)):
+                yield node, above, found
+    # One that a finder knows names the functions among which it picks.
+    for node, above in () if FINDERS.keys() & bytecode.names_in(source.function) else nodes:
+        named = isinstance(node, ast.Name | ast.Attribute) and type(node.ctx) is ast.Load
+        if named and node not in callees and kinds_in(source.resolve(node), depth):  # type: ignore[arg-type]
+            yield node, above, Found(None, None, through=ast.unparse(node))
+
+
+def _never(source: Source, found: Found) -> bool:
+    """Whether this is attention that is written without dropout."""
+    rate = found.rate and source.assigned(found.rate)
+    return found.training is None and isinstance(rate, ast.Constant) and not rate.value
+
+
+def is_training(node: ast.expr | None) -> bool:
+    return dotted(node.operand if isinstance(node, ast.UnaryOp) else node)[1:] == ("training",)
+
+
+def plain_rate(source: Source, node: ast.expr | None) -> tuple[ast.expr | None, bool]:
+    """Return ``rate``, of ``rate if self.training else 0`` and its like, and if it had the test."""
+    node = node and source.assigned(node)
+    if isinstance(node, ast.Call) and dotted(node.func) == ("float",) and len(node.args) == 1:
+        return plain_rate(source, node.args[0])
+    if isinstance(node, ast.IfExp) and is_training(node.test):
+        on, off = (node.body, node.orelse)[:: -1 if isinstance(node.test, ast.UnaryOp) else 1]
+        if isinstance(off, ast.Constant) and off.value == 0:
+            return plain_rate(source, on)[0], True
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
         for rate, flag in ((node.left, node.right), (node.right, node.left)):
-            if _is_training(method, flag):
-                return rate
-    return None
-
-
-def _attention(
-    method: Method, call: ast.Call, function: object, definition: ast.AST
-) -> _Found | None:
-    keywords = {keyword.arg: keyword.value for keyword in call.keywords}
-    if function is F.multi_head_attention_forward and len(call.args) > MULTI_HEAD_RATE:
-        gated = _is_training(method, keywords.get("training"))
-        return _Found(AttentionDropout, call.args[MULTI_HEAD_RATE], None if gated else _UNGATED)
-    rate = None
-    if function is F.scaled_dot_product_attention:
-        rate = keywords.get("dropout_p", call.args[4] if len(call.args) > 4 else None)
-    elif _HUGGING_FACE in method.body.__code__.co_names and len(call.args) > 3:
-        on_self = dotted(call.args[0]) == (bytecode.self_name(method.body),)
-        rate = keywords.get("dropout") if on_self and isinstance(call.func, ast.Name) else None
-    if rate is None or _is_zero(rate := _assigned(rate, definition)):
-        return None
-    own = _in_training(method, rate)
-    return _Found(AttentionDropout, own or rate, None if own else _UNGATED)
-
-
-def _recurrent(method: Method, call: ast.Call, function: object, _: ast.AST) -> _Found | None:
-    if dotted(call.func) not in torch_private.RECURRENT_CALLS:
-        return None
-    return _Found(RecurrentDropout, ast.parse("self.dropout", mode="eval").body)
-
-
-class _Family(NamedTuple):
-    prefix: str
-    find: Callable[[Method, ast.Call, object, ast.AST], _Found | None]
-    # Whether a method that has this dotted name, for this object, is worth parsing.
-    hint: Callable[[Method, tuple[str, ...], object], bool]
-
-
-def _in_torch(method: Method) -> bool:
-    return str(method.body.__module__).startswith("torch.nn.")
-
-
-_FAMILIES = (
-    _Family(
-        "dropout_call_", _plain_dropout, lambda m, _, f: bool(_layer_for(f)) and not _in_torch(m)
-    ),
-    _Family(
-        "attention_call_",
-        _attention,
-        lambda _, chain, f: (
-            f is F.scaled_dot_product_attention
-            or f is F.multi_head_attention_forward
-            or chain[0] == _HUGGING_FACE
-        ),
-    ),
-    _Family(
-        "recurrent_call_",
-        _recurrent,
-        lambda m, chain, _: chain in torch_private.RECURRENT_CALLS and _in_torch(m),
-    ),
-)
-
-
-def _obstacle(method: Method, found: _Found, parent: ast.AST) -> str | None:
-    if method.overridden:
-        return f"it is in a base class's {method.name}(), which has been overridden"
-    if source.decorate_like(method.function, method.body) is None:
-        return f"{method.name}() has a decorator that cannot be copied"
-    return found.obstacle or ("its result is not used" if isinstance(parent, ast.Expr) else None)
-
-
-def _inner_names(above: tuple[ast.AST, ...]) -> set[str]:
-    """Return the local names of the comprehensions and nested functions that enclose a call."""
-    scopes: list[ast.AST] = []
-    for node in above[1:]:
-        scopes += [part.target for part in getattr(node, "generators", ())]
-        scopes += [node] * isinstance(node, ast.FunctionDef | ast.Lambda)
-    nodes = [node for scope in scopes for node in ast.walk(scope)]
-    stored = {n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
-    return stored | {n.arg for n in nodes if isinstance(n, ast.arg)}
-
-
-def _shadowed(method: Method, rate: ast.expr, above: tuple[ast.AST, ...]) -> str | None:
-    used = {node.id for node in ast.walk(rate) if isinstance(node, ast.Name)}
-    if _inner_names(above) & {*used, bytecode.self_name(method.body)}:
-        return f"its rate, {ast.unparse(rate)}, is known only at run time"
-    return None
-
-
-def _switches(call: ast.Call, above: tuple[ast.AST, ...]) -> Iterator[tuple[str, bool]]:
-    for node, child in zip(above, (*above[1:], call), strict=True):
-        if isinstance(node, ast.If) and child is not node.test:
-            yield ast.unparse(node.test), child in node.body
-
-
-def _calls_in(method: Method, family: _Family) -> list[DropoutCall]:
-    body = method.body
-    names = bytecode.outer_names(body)
-    if not any(family.hint(method, c, bytecode.resolve(c, names)) for c in bytecode.chains(body)):
-        return []
-    text = source.text_of(body)
-    definition = text and source.definition_in(ast.parse(text), body.__code__)
-    if not definition:
-        reason = f"the source of {method.name}() is missing, or has changed since it was loaded"
-        return [DropoutCall(method, obstacle=reason)]
-    calls = []
-    for call, above in source.walk(definition):
-        function = bytecode.resolve(dotted(call.func), names)
-        if found := family.find(method, call, function, definition):
-            rate, conditional = found.rate, any(isinstance(n, ast.If | ast.IfExp) for n in above)
-            listed = family.find is _plain_dropout and isinstance(rate, ast.Subscript)
-            rate = rate.value if listed else rate  # type: ignore[attr-defined]
-            about = (
-                conditional,
-                _obstacle(method, found, above[-1]) or _shadowed(method, rate, above),
-                listed,
-                (*_switches(call, above),),
-            )
-            calls.append(
-                DropoutCall(method, found.layer, position_of(call), ast.unparse(rate), *about)
-            )
-    return sorted(calls, key=lambda call: call.position)
-
-
-@bytecode.per_class
-def calls_of(cls: type) -> dict[str, list[DropoutCall]]:
-    """Return the calls in a class's methods, by the names that their layers would take.
-
-    Stored files have these names. Each plain ``F.dropout`` has its own. Other calls share one if
-    they have the same rate, as two branches of an attention method do.
-    """
-    named: dict[str, list[DropoutCall]] = {}
-    distinct = {
-        method.function: method for method in bytecode.methods(cls)
-    }  # One may have two names.
-    for family in _FAMILIES:
-        first: dict[object, str] = {}
-        for i, call in enumerate(c for m in distinct.values() for c in _calls_in(m, family)):
-            alone = family.find is _plain_dropout and not call.listed
-            kind = i if alone else (call.layer, call.rate, call.obstacle)
-            named.setdefault(first.setdefault(kind, f"{family.prefix}{i}"), []).append(call)
-    return named
-
-
-def value_of(module: nn.Module, method: Method, text: str) -> Any:
-    """Return the value of a constant or an attribute, perhaps inside float(). Otherwise None."""
-    node = ast.parse(text, mode="eval").body
-    if isinstance(node, ast.Call) and dotted(node.func) == ("float",) and len(node.args) == 1:
-        node = node.args[0]
-    if isinstance(node, ast.Constant):
-        return node.value
-    body, (root, *path) = method.body, dotted(node)
-    value = module if root == bytecode.self_name(body) else bytecode.outer_names(body).get(root)
-    for attribute in path:
-        value = getattr(value, attribute, None)
-    return value
-
-
-def rates_of(module: nn.Module, call: DropoutCall) -> list[float] | None:
-    """Return the call's drop rate, or each in its list, if they are known before it runs."""
-    value = value_of(module, call.method, call.rate)
-    rates = value if call.listed else [value]
-    known = isinstance(rates, list | tuple) and all(isinstance(p, numbers.Real) for p in rates)
-    return [*map(float, rates)] if known and rates else None
-
-
-def is_reassigned(cls: type, call: DropoutCall) -> bool:
-    """Whether the rate is a property, or some method sets it, as a schedule would."""
-    attribute = call.rate.partition(".")[2].partition(".")[0]
-    is_property = isinstance(getattr(cls, attribute, None), property)
-    return is_property or attribute in bytecode.assigned(cls)
-
-
-def is_switched_off(module: nn.Module, call: DropoutCall) -> bool:
-    """Whether the call is in a branch that a flag such as ``self.fused_attn`` rules out."""
-    own = [(test, wanted) for test, wanted in call.switches if not test.endswith(".training")]
-    return any(value_of(module, call.method, test) is (not wanted) for test, wanted in own)
+            if is_training(flag):
+                return plain_rate(source, rate)[0], True
+    return node, False

@@ -1,26 +1,28 @@
 """``revert``."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from lbd._common.modules import name_in
-from lbd._conversion import adapter_files, swap
-from lbd._conversion.install import check_model
+from lbd._conversion import edits, recipes, settings
 from lbd._conversion.report import ConversionReport
-from lbd._conversion.settings import plan_settings
-from lbd._conversion.sites import FAMILIES
+from lbd._conversion.sites import Recipe
 from lbd._conversion.tree import Tree
-from lbd._layers.bernoulli import BernoulliDropout
-from lbd._layers.variational import TransposedVariationalLinear, VariationalLayer
+from lbd._formats import pretrained
+from lbd._formats.conversions import OURS, foreign_class
+from lbd._layers.variational import VariationalLayer
+
+_GONE = {"call": "the model's own call", "inserted": "removed"}
 
 
 def _check_revertible(model: nn.Module, layer: nn.Module) -> None:
-    swap.refuse_operands(model, layer)
-    known = type(layer) in (*swap.STOCK, *FAMILIES, TransposedVariationalLinear)
+    edits.refuse_operands(model, layer)
     hooked = isinstance(layer, VariationalLayer) and "weight" not in layer._parameters
-    if not known or hooked or "forward" in vars(layer):
+    if foreign_class(layer) or hooked or is_parametrized(layer) or edits.has_other_forward(layer):
         raise TypeError(
             f"{name_in(model, layer)} has been subclassed, parametrised or given another forward, "
             "so no stock layer can stand in for it. Undo that first."
@@ -44,26 +46,30 @@ def _pruned_weights(model: nn.Module) -> dict[Tensor, Tensor]:
     return masks
 
 
+def remove(model: nn.Module, chosen: Sequence[Recipe] = recipes.ALL) -> None:
+    """Take out what these recipes have put in. No tensor changes."""
+    with edits.all_or_nothing(model):
+        for module in list(model.modules()):
+            for recipe in chosen:
+                recipe.remove(module)
+            pretrained.restore_methods(module)
+
+
 def revert_layers(model: nn.Module, kinds: Any) -> dict[str, str]:
-    """Make stock layers of these kinds, and say what each has become. No tensor changes."""
-    tree, done = Tree(model), {}
-    layers = [m for m in tree.names if isinstance(m, kinds)]
-    for layer in layers:
+    """Make stock layers of these kinds, and say what each has become."""
+    names = {m: names[0] for m, names in Tree(model).names.items() if isinstance(m, kinds)}
+    gone = {
+        layer: _GONE.get(getattr(layer, "_origin", "")) for layer, name in names.items() if name
+    }
+    for layer in names:
         _check_revertible(model, layer)
-    with swap.all_or_nothing(model):
-        for layer in layers:
-            name, origin = tree.names[layer][0], getattr(layer, "_origin", None)
-            if name and origin in ("call", "inserted"):
-                own = "the model's own call" if type(layer) in FAMILIES else "F.dropout"
-                done[name] = own if origin == "call" else "removed"
-            else:
-                swap.to_stock(layer)
-                parts = layer if isinstance(layer, nn.Sequential) else [layer]
-                done[name] = ", ".join(f"{type(m).__name__}({m.extra_repr()})" for m in parts)
-        for module in tree.names:
-            swap.detach_all(module)
-        adapter_files.restore_methods(model)
-    return done
+    remove(model, recipes.ALL if kinds is OURS else (*recipes.DROPOUT, recipes.INSERTED))
+    parts = {layer: layer if isinstance(layer, nn.Sequential) else [layer] for layer in names}
+    return {
+        name: gone.get(layer)
+        or ", ".join(f"{type(m).__name__}({m.extra_repr()})" for m in parts[layer])
+        for layer, name in names.items()
+    }
 
 
 def revert(model: nn.Module) -> ConversionReport:
@@ -75,8 +81,9 @@ def revert(model: nn.Module) -> ConversionReport:
     anything fails, the model is left as it was.
 
     The rates also go into the attributes that ``F.dropout``, attention and recurrent calls read,
-    and into the config of a Hugging Face model or a peft adapter. Where several sites share one of
-    those, it gets their mean. The report's ``notes`` say what was written, and what had no place.
+    and into the config of a transformers or diffusers model, or of a peft adapter. Where several
+    sites share one of those, it gets their mean. A layer that is switched off counts with the rate
+    that it had. The report's ``notes`` say what was written, and what had no place.
 
     Example:
         >>> import lbd
@@ -84,12 +91,12 @@ def revert(model: nn.Module) -> ConversionReport:
         >>> revert(model).converted
         {'1': 'Dropout(p=0.2, inplace=False)'}
     """
-    check_model("revert", model)
-    masks = _pruned_weights(model)
-    settings, notes = plan_settings(model)
-    done = revert_layers(model, BernoulliDropout | VariationalLayer)
-    for setting in settings:
-        setting.write()
+    edits.check_model("revert", model)
+    masks, tree = _pruned_weights(model), Tree(model)
+    writes, notes = settings.plan(tree, settings.rates_of(tree, {}), attributes=True)
+    done = revert_layers(model, OURS)
+    for field, value in writes:
+        field.write(value)
     with torch.no_grad():
         for weight, mask in masks.items():
             weight.masked_fill_(mask, 0)

@@ -1,48 +1,20 @@
-"""The numbers from which a model's own code takes its drop rates, for ``revert`` to write to."""
+"""Writing the layers' rates where the model's own code, and its config, look for them."""
 
-import copy
-import dataclasses
 import math
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
-import torch
-from torch import nn
-
-from lbd._common.libraries import adapter_dropouts, adapter_owner, is_config, is_pretrained
-from lbd._conversion import bytecode, calls
-from lbd._conversion.sites import dropout_sites
-from lbd._conversion.swap import mean_rate
-from lbd._conversion.tree import Tree, join
+from lbd._conversion import edits, recipes
+from lbd._conversion.sites import Field
+from lbd._conversion.tree import Tree, join, place_of
 from lbd._layers.bernoulli import BernoulliDropout
+from lbd._layers.calls import AtCall, follow
 
 
-@dataclasses.dataclass(frozen=True)
-class _Use:
-    """A site's rate is ``factor`` times an attribute of ``holder``, or an entry of that."""
-
-    site: str
-    title: str
-    holder: Any
-    attribute: str
-    before: float  # The site's rate by the present value.
-    index: int | None = None
-    factor: float = 1.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    use: _Use
-    value: float
-
-    def write(self) -> None:
-        holder, attribute, index = self.use.holder, self.use.attribute, self.use.index
-        value: Any = self.value
-        if index is not None:  # A new list: the old one may be the caller's.
-            old = getattr(holder, attribute)
-            value = type(old)(self.value if i == index else p for i, p in enumerate(old))
-        setattr(holder, attribute, value)
+def _set_item(holder: Any, attribute: str, index: int, value: float) -> None:
+    old = getattr(holder, attribute)  # It may be the caller's own list, so it is replaced.
+    setattr(holder, attribute, type(old)(value if i == index else p for i, p in enumerate(old)))
 
 
 def _can_set(holder: object, attribute: str) -> bool:
@@ -51,138 +23,98 @@ def _can_set(holder: object, attribute: str) -> bool:
     return hasattr(holder, "__dict__") and not (frozen or computed or isinstance(holder, tuple))
 
 
-def _call_uses(name: str, module: nn.Module) -> Iterator[_Use]:
-    for attribute in sorted(calls.routed(module)):
-        call = calls.dropout_calls(module)[attribute][0]
-        root, *path = call.rate.removeprefix("float(").removesuffix(")").split(".")
-        if root != bytecode.self_name(call.method.body) or not path:
+def _owner(tree: Tree, name: str) -> tuple[str, Any]:
+    path = place_of(name)[0]
+    return path, tree.modules[path]
+
+
+def _attributes(tree: Tree) -> Iterator[Field]:
+    """Yield the attributes from which calls read their rates, unless they have been set to 0."""
+    fields: dict[object, Field] = {}
+    for layer, (name, *_) in tree.names.items():
+        if isinstance(layer, AtCall) and layer._path:
+            (path, owner), index = _owner(tree, name), layer._path[-1]
+            steps: Any = layer._path[:-1] if isinstance(index, int) else layer._path
+            holder, rate = follow(owner, steps[:-1]), layer._kept_rate(owner)
+            title, write = join(path, ".".join(steps)), partial(setattr, holder, steps[-1])
+            if isinstance(index, int):
+                title, write = f"{title}[{index}]", partial(_set_item, holder, steps[-1], index)
+            settable = isinstance(holder, BernoulliDropout) or _can_set(holder, steps[-1])
+            if settable and (rate or rate == layer._given):
+                field = Field(title, rate, write, {})
+                fields.setdefault((id(holder), steps[-1], index), field).sites[name] = rate, 1.0
+    return iter(fields.values())
+
+
+def rates_of(tree: Tree, state: Mapping[str, Any]) -> dict[str, float]:
+    """Return each layer's mean rate. One that is switched off counts with the rate that it had."""
+    rates: dict[str, float] = {}
+    for layer, names in tree.names.items():
+        if not isinstance(layer, BernoulliDropout) or (
+            layer._origin == "call" and layer._given is None
+        ):
             continue
-        holder: Any = module
-        for part in path[:-1]:
-            holder = getattr(holder, part)
-        if _can_set(holder, path[-1]) and not isinstance(holder, BernoulliDropout):
-            site, title = join(name, attribute), join(name, ".".join(path))
-            value = getattr(holder, path[-1])
-            if not call.listed:
-                yield _Use(site, title, holder, path[-1], value)
-            for i, rate in enumerate(value if call.listed else ()):
-                yield _Use(f"{site}.{i}", f"{title}[{i}]", holder, path[-1], rate, i)
+        logit = state.get(join(names[0], "keep_logit"), layer.keep_logit)
+        rate = layer.p or layer._p_before_off
+        if logit is not None and not logit.is_meta:
+            rate = edits.rounded(logit.detach().float().neg().sigmoid().mean())
+        if isinstance(
+            layer, AtCall
+        ):  # The model's attribute may have been set since the last call.
+            kept = layer._kept_rate(_owner(tree, names[0])[1])
+            rate = kept if kept and kept != layer._given else rate
+        rates |= dict.fromkeys(names, rate)
+    return rates
 
 
-def _may_be_rate(value: object) -> bool:
-    is_number = isinstance(value, float | int) and not isinstance(value, bool)
-    return value is None or (is_number and 0 <= value < 1)  # type: ignore[operator]
-
-
-def _rate_fields(config: Any, title: str = "config") -> Iterator[tuple[str, Any, str]]:
-    for key, value in vars(config).items():
-        if is_config(value):
-            yield from _rate_fields(value, f"{title}.{key}")
-        elif "drop" in key and "layerdrop" not in key and _may_be_rate(value):
-            yield f"{title}.{key}", config, key
-
-
-def _rates_with(model: Any, values: list[Any]) -> dict[str, float]:
-    """Build the model anew, without memory, with these values in its config's rates."""
-    config = copy.deepcopy(model.config)
-    for (_, holder, key), value in zip(list(_rate_fields(config)), values, strict=True):
-        setattr(holder, key, value)
-    with torch.device("meta"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        twin = calls.stock_class(model)(config)
-    return {site.name: site.p for site in dropout_sites(Tree(twin), {})}
-
-
-def _config_uses(name: str, model: Any) -> Iterator[_Use]:
-    """Find which config field sets which rate, by building the model twice.
-
-    In the second build each field is scaled by a different factor, so a rate's change shows its
-    field.
-    """
-    fields = list(_rate_fields(model.config))
-    growths = [1.5 + i / len(fields) for i in range(len(fields))]
-    present = _rates_with(model, [getattr(holder, key) for _, holder, key in fields])
-    first = _rates_with(model, [0.125] * len(fields))
-    second = _rates_with(model, [0.125 * growth for growth in growths])
-    for site, rate in first.items():
-        for (title, holder, key), growth in zip(fields, growths, strict=True):
-            if rate and math.isclose(second.get(site, 0) / rate, growth, rel_tol=1e-4):
-                place = join(name, site), join(name, title), holder, key
-                yield _Use(*place, present.get(site, 0), factor=rate / 0.125)
-
-
-def _adapter_uses(name: str, module: nn.Module, owner: Any) -> Iterator[_Use]:
-    for attribute, adapter, _ in adapter_dropouts(module):
-        config = owner.peft_config[adapter]
-        if hasattr(config, attribute):
-            title = f"peft_config[{adapter!r}].{attribute}"
-            site = join(name, f"{attribute}.{adapter}")
-            yield _Use(site, title, config, attribute, getattr(config, attribute))
-
-
-def _published_uses(tree: Tree, layers: dict[str, Any]) -> Iterator[_Use]:
-    """Return the uses of the config fields that ``save_pretrained`` writes."""
-    owner = adapter_owner(tree.modules[""])
-    for module, (name, *_) in tree.names.items():
-        if owner is not None:
-            yield from _adapter_uses(name, module, owner)
-        inside = [m for site, m in layers.items() if site.startswith(join(name, ""))]
-        outermost = is_pretrained(module) and not any(map(is_pretrained, tree.ancestors(name)))
-        if outermost and any(layer._origin != "adapter" for layer in inside):
-            try:
-                yield from _config_uses(name, module)
-            except Exception as error:  # The model's own code, which may raise anything.
-                warnings.warn(
-                    f"revert could not write the rates into the config: {type(module).__name__}"
-                    f"(config) raised {error!r:.200}. Set them yourself, from the report.",
-                    stacklevel=4,
-                )
-
-
-def _is_idle(layer: BernoulliDropout) -> bool:
+def _is_idle(layer: Any) -> bool:
     return layer.keep_logit is not None and layer.num_features is None and not layer._has_run()
 
 
-def _differ(uses: list[_Use], layers: dict[str, Any]) -> bool:
-    return not all(math.isclose(u.before, mean_rate(layers[u.site]), rel_tol=1e-5) for u in uses)
+def _same(one: float | None, other: float) -> bool:
+    return one is not None and math.isclose(one, other, rel_tol=1e-5)
 
 
-def _is_none(use: _Use) -> bool:
-    return getattr(use.holder, use.attribute) is None
+def _settle(tree: Tree, field: Field, rates: Mapping[str, float]) -> tuple[float, str]:
+    """Return the value that gives the sites their mean rate, and a note. Learned ones decide."""
+    names = list({tree.modules[name]: name for name in field.sites}.values())
+    names = [name for name in names if tree.modules[name].keep_logit is not None] or names
+    names = [name for name in names if not _is_idle(tree.modules[name])] or names
+    own = [rates[name] for name in names]
+    value = edits.rounded(min(sum(own) / sum(field.sites[name][1] for name in names), 1))
+    spread = f", for {len(own)} sites from {min(own):.3g} to {max(own):.3g}" * (len(own) > 1)
+    return value, f"Set {field.title} to {value:.3g}{spread}."
 
 
-def _settle(uses: list[_Use], layers: dict[str, Any]) -> tuple[Setting, str]:
-    """Return the value that gives the sites their mean rate, and a note of it."""
-    uses = [use for use in uses if not _is_idle(layers[use.site])] or uses
-    rates = [mean_rate(layers[use.site]) for use in uses]
-    value = float(f"{min(sum(rates) / sum(use.factor for use in uses), 1):.6g}")
-    spread = f", for {len(uses)} sites from {min(rates):.3g} to {max(rates):.3g}" * (len(uses) > 1)
-    return Setting(uses[0], value), f"Set {uses[0].title} to {value:.3g}{spread}."
+def plan(
+    tree: Tree, rates: Mapping[str, float], *, attributes: bool
+) -> tuple[list[tuple[Field, float]], list[str]]:
+    """Return what to write into the configs, and perhaps the attributes, and notes of it."""
+    layers: dict[str, Any] = {name: tree.modules[name] for name in rates}
+    if all(_same(layer._given, rates[name]) for name, layer in layers.items()):
+        return [], []
+    published = [field for recipe in recipes.ALL for field in recipe.fields(tree, recipes.find)]
+    fields = [
+        field._replace(sites={name: it for name, it in field.sites.items() if name in rates})
+        for field in (*(_attributes(tree) if attributes else ()), *published)
+    ]
+    moved = [any(not _same(it[0], rates[name]) for name, it in f.sites.items()) for f in fields]
+    # A field that is None follows another, which may now change.
+    chosen = [
+        field
+        for field, it in zip(fields, moved, strict=True)
+        if it or (any(moved) and field.value is None and field.sites)
+    ]
+    settled = [_settle(tree, field, rates) for field in chosen]
+    notes = list(dict.fromkeys(note for _, note in settled))
 
-
-def plan_settings(model: nn.Module) -> tuple[list[Setting], list[str]]:
-    """Return what to write once the layers are gone, and the notes for the report."""
-    tree = Tree(model)
-    layers = {name: m for name, m in tree.modules.items() if isinstance(m, BernoulliDropout)}
-    in_code = [use for m, (name, *_) in tree.names.items() for use in _call_uses(name, m)]
-    published = list(_published_uses(tree, layers))
-    groups: dict[object, dict[nn.Module, _Use]] = {}
-    for use in (*published, *in_code):
-        if use.site in layers:
-            place = id(use.holder), use.attribute, use.index
-            groups.setdefault(place, {}).setdefault(layers[use.site], use)
-    every = [list(uses.values()) for uses in groups.values()]
-    chosen = [uses for uses in every if _differ(uses, layers)]
-    if chosen:  # A field that is None follows another, which may now change.
-        chosen += [uses for uses in every if _is_none(uses[0]) and not _differ(uses, layers)]
-    settled = [_settle(uses, layers) for uses in chosen]
-    notes = [note for _, note in settled]
-
-    saved = any(map(is_pretrained, tree.names)) or adapter_owner(model) is not None
-    placed = {layers.get(use.site) for use in (published if saved else in_code)}
+    saved = any(True for recipe in recipes.ALL for _ in recipe.savers(tree))
+    placed = {
+        layers.get(name) for field in (published if saved else fields) for name in field.sites
+    }
     for layer in dict.fromkeys(layers.values()):
-        has_a_module = not saved and layer._origin not in ("call", "inserted")
-        if layer not in placed and not has_a_module and layer.keep_logit is not None:
+        name, has_a_module = tree.names[layer][0], layer._origin not in ("call", "inserted")
+        if layer not in placed and (saved or not has_a_module) and layer.keep_logit is not None:
             where = "No config has a field" if saved else "The model has no attribute"
-            notes.append(f"{where} for the rate of {tree.names[layer][0]}, {mean_rate(layer):.3g}.")
-    return [setting for setting, _ in settled], notes
+            notes.append(f"{where} for the rate of {name}, {rates[name]:.3g}.")
+    return [(field, value) for field, (value, _) in zip(chosen, settled, strict=True)], notes

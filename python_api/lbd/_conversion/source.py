@@ -1,88 +1,99 @@
-"""A method's source, and new functions from an edited copy of it."""
+"""A function's source, checked against the code that runs, and compiled again after an edit."""
 
 import ast
 import functools
 import linecache
 from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from lbd._conversion import bytecode
 
 
-def dotted(node: ast.expr) -> tuple[str, ...]:
+def dotted(node: ast.AST | None) -> tuple[str, ...]:
     if isinstance(node, ast.Attribute):
         return *dotted(node.value), node.attr
     return (node.id,) if isinstance(node, ast.Name) else ("",)
 
 
-def walk(node: ast.AST, above: tuple[ast.AST, ...] = ()) -> Iterator[tuple[ast.Call, Any]]:
-    """Yield each call below a node, with its ancestors. A nested class has another ``self``."""
+def walk(node: ast.AST, above: tuple[ast.AST, ...] = ()) -> Iterator[tuple[ast.AST, tuple]]:
+    """Yield each node below this one, with its ancestors. A nested class has another ``self``."""
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Call):
-            yield child, (*above, node)
+        yield child, (*above, node)
         if not isinstance(child, ast.ClassDef):
             yield from walk(child, (*above, node))
 
 
-def _code_in(parent: CodeType, like: CodeType) -> CodeType | None:
-    for code in parent.co_consts:
-        if isinstance(code, CodeType):
-            if (code.co_name, code.co_firstlineno) == (like.co_name, like.co_firstlineno):
-                return code
-            if found := _code_in(code, like):
-                return found
-    return None
+def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
+    by_name = (keyword.value for keyword in call.keywords if keyword.arg == name)
+    return call.args[position] if 0 <= position < len(call.args) else next(by_name, None)
 
 
-def compile_like(tree: ast.Module, like: CodeType) -> CodeType | None:
-    # The whole file, though none of it is run, so that closures and private names come out alike.
-    return _code_in(compile(tree, like.co_filename, "exec", dont_inherit=True), like)
+def _first_line(node: Any) -> int:
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
-def definition_in(tree: ast.Module, code: CodeType) -> ast.FunctionDef | None:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first_line = min([node.lineno, *(part.lineno for part in node.decorator_list)])
-            if first_line == code.co_firstlineno:
-                return node
-    return None
+@functools.lru_cache(8)
+def _definitions(text: str) -> list[range]:
+    """Return the lines of each class and function at the top of a file, counted from 0."""
+    nodes = (n for n in ast.parse(text).body if isinstance(n, ast.ClassDef | ast.FunctionDef))
+    return [range(_first_line(node) - 1, node.end_lineno or 0) for node in nodes]
 
 
-@functools.cache
-def text_of(function: FunctionType) -> str | None:
-    """Return the text of the function's file, if that is still what the function came from."""
-    code = function.__code__
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+class Source:
+    """Raises ``LookupError`` unless the function's file still compiles to the function."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.function, code = function, function.__code__
+        line, text = code.co_firstlineno, linecache.getlines(code.co_filename, function.__globals__)
+        try:
+            # Its class and the imports stay, though neither is run, since both shape its bytecode.
+            gone = {i for own in _definitions("".join(text)) if line - 1 not in own for i in own}
+            self._tree = ast.parse("".join("\n" if i in gone else x for i, x in enumerate(text)))
+            self.definition: ast.FunctionDef = next(
+                node
+                for node in ast.walk(self._tree)
+                if isinstance(node, ast.FunctionDef) and _first_line(node) == line
+            )
+            if bytecode.fingerprint(self.compile()) != bytecode.fingerprint(code):
+                raise LookupError
+        except (SyntaxError, ValueError, StopIteration) as error:
+            raise LookupError from error
+
+    def compile(self) -> CodeType:
+        """Return the function's code, with any edits that ``definition`` has had."""
+        like, tree = self.function.__code__, ast.fix_missing_locations(self._tree)
+        codes = bytecode.codes(compile(tree, like.co_filename, "exec", dont_inherit=True))
+        place = like.co_name, like.co_firstlineno
+        return next(code for code in codes if (code.co_name, code.co_firstlineno) == place)
+
+    def stores(self, name: str) -> list[ast.AST]:
+        """Return the places that give a local variable a value, as an argument or otherwise."""
+        return [
+            node
+            for node in ast.walk(self.definition)
+            if (isinstance(node, ast.Name) and type(node.ctx) is ast.Store and node.id == name)
+            or (isinstance(node, ast.arg) and node.arg == name)
+        ]
+
+    def assigned(self, node: ast.expr) -> ast.expr:
+        """Follow a local variable that is assigned once."""
+        stores = self.stores(node.id) if isinstance(node, ast.Name) else None
+        statements = ast.walk(self.definition) if stores else ()
+        own = (n.value for n in statements if isinstance(n, ast.Assign) and n.targets == stores)
+        return next(own, node)
+
+    def resolve(self, node: ast.expr) -> object:
+        """Return the function or constant that a name refers to, or None."""
+        chain = dotted(self.assigned(node))
+        names = {} if self.stores(chain[0]) else bytecode.outer_names(self.function)
+        return bytecode.resolve(chain, names)
+
+
+def called_by(function: FunctionType) -> list[object]:
+    """Return what the function calls by name, or without its source all that it may refer to."""
     try:
-        tree = ast.parse(text)
-        again = compile_like(tree, code)
-    except (SyntaxError, ValueError):
-        return None
-    same = again and bytecode.fingerprint(again) == bytecode.fingerprint(code)
-    return text if same and definition_in(tree, code) else None
-
-
-def copy_function(function: FunctionType, code: CodeType, closure: Any) -> FunctionType:
-    copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    vars(copy).update(vars(function))
-    for name in functools.WRAPPER_ASSIGNMENTS:
-        setattr(copy, name, getattr(function, name))
-    return copy
-
-
-def decorate_like(function: Any, body: FunctionType) -> FunctionType | None:
-    """Return ``body`` wrapped in copies of the function's decorators, or None if that fails."""
-    wrapped = getattr(function, "__wrapped__", None)
-    if wrapped is None:
-        return body
-    inner = decorate_like(wrapped, body)
-    cells = getattr(function, "__closure__", None) or ()
-    held = [cell != CellType() and cell.cell_contents is wrapped for cell in cells]  # Not empty.
-    if inner is None or not any(held):
-        return None
-    closure = tuple(CellType(inner) if it else cell for cell, it in zip(cells, held, strict=True))
-    copy = copy_function(function, function.__code__, closure)
-    vars(copy)["__wrapped__"] = inner
-    return copy
+        source = Source(function)
+    except LookupError:
+        return bytecode.may_refer_to(function)
+    return [source.resolve(n.func) for n in ast.walk(source.definition) if isinstance(n, ast.Call)]

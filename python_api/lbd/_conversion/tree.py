@@ -1,5 +1,6 @@
 """A model's modules by name, and the patterns that select them."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -7,12 +8,21 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from lbd._common.libraries import execution_device
+from lbd._common.modules import kept_aside
+
 Selector = str | type[nn.Module]
 T = TypeVar("T")
 
 
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
+
+
+def place_of(name: str) -> tuple[str, str, int | None]:
+    """Return a call's module, its layer's attribute, and its index if its rates are in a list."""
+    path, _, last = name.rpartition(".")
+    return (*place_of(path)[:2], int(last)) if last.isdigit() else (path, last, None)
 
 
 def _regex(pattern: str) -> re.Pattern[str]:
@@ -40,10 +50,24 @@ class Tree:
     """The modules of a model, under every name that reaches them."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.modules: dict[str, nn.Module] = {}
+        for name, module in model.named_modules(remove_duplicate=False):
+            self.modules[name] = module
+            for attribute, held in kept_aside(module).items():
+                self.modules.update(held.named_modules(prefix=join(name, attribute)))
+        self._devices: dict[nn.Module, torch.device | None] = {}
         self.names: dict[nn.Module, list[str]] = {}
         for name, module in self.modules.items():
             self.names.setdefault(module, []).append(name)
+
+    @functools.cached_property
+    def holders(self) -> dict[nn.Parameter, list[nn.Module]]:
+        """The modules that hold each parameter."""
+        found: dict[nn.Parameter, list[nn.Module]] = {}
+        for module in self.names:
+            for parameter in module.parameters(recurse=False):
+                found.setdefault(parameter, []).append(module)
+        return found
 
     def aliases(self, name: str) -> list[str]:
         """Return all names of a module, or of one that is yet to be added."""
@@ -60,7 +84,16 @@ class Tree:
 
     def device(self, name: str) -> torch.device | None:
         """Return the device of the parameters nearest to a name."""
-        return next((p.device for m in self.ancestors(name) for p in m.parameters()), None)
+        for module in self.ancestors(name):
+            if module not in self._devices:
+                device = next((p.device for p in module.parameters()), None)
+                offloaded = (
+                    device is not None and device.type == "meta" and execution_device(module)
+                )
+                self._devices[module] = offloaded or device
+            if self._devices[module] is not None:
+                return self._devices[module]
+        return None
 
     def default_batch_dim(self, name: str) -> int:
         """Return 1 within torch's own sequence-first layers, and otherwise 0."""

@@ -1,4 +1,7 @@
-"""What the code of the modules above one suggests about whether, and how, it is called."""
+"""What the code of the modules above one suggests about whether, and how, it is called.
+
+These are hints. They decide only which rates learn, and example inputs overrule them.
+"""
 
 from torch import nn
 
@@ -6,14 +9,14 @@ from lbd._conversion import bytecode
 from lbd._conversion.tree import Tree
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_LISTS = "children", "named_children", "_modules"
 
 
 def read_by_parents(tree: Tree, name: str) -> set[str]:
     """Return what the modules that hold this one read from it. "" stands for a call."""
     found: set[str] = set()
     for alias in filter(None, tree.aliases(name)):
-        parent, attribute = tree.ancestors(alias)[0], alias.rpartition(".")[2]
-        found |= bytecode.uses(type(parent)).get(attribute, {""})
+        found |= bytecode.uses(type(tree.ancestors(alias)[0]), alias.rpartition(".")[2]) or {""}
     return found
 
 
@@ -24,32 +27,36 @@ def only_read(tree: Tree, name: str) -> str | None:
     return None
 
 
-def runs_children(module: nn.Module) -> bool:
-    forward = (m.body for m in bytecode.methods(type(module)) if m.name == "forward")
-    return isinstance(module, _CONTAINERS) or any(
-        chain[0] == bytecode.self_name(body) and chain[1] in ("children", "named_children")
-        for body in forward
-        for chain in bytecode.chains(body)
-        if len(chain) > 1
-    )
+@bytecode.cached
+def forward_uses(cls: type, names: tuple[str, ...]) -> bool:
+    """Whether forward, or a method that it leads to, has any of these names."""
+    wanted, methods = ["forward"], bytecode.methods(cls)
+    for name in wanted:
+        own = {n for body in methods if body.__name__ == name for n in bytecode.names_in(body)}
+        wanted += own - {*wanted}
+    return any(name in wanted for name in names)
+
+
+def runs_children(tree: Tree, name: str) -> bool:
+    """Whether a module's code or its parent's goes through its children, and would meet another."""
+    module = tree.modules[name]
+    listed = not read_by_parents(tree, name).isdisjoint(_LISTS)
+    own = any(bytecode.uses(type(module), each) for each in _LISTS)
+    return isinstance(module, _CONTAINERS) or listed or (own and forward_uses(type(module), _LISTS))
 
 
 def is_unmentioned(tree: Tree, name: str) -> bool:
     """Whether nothing above a module names it, or looks up children by a name that it computes."""
     for alias in tree.aliases(name):
-        above = tree.ancestors(alias)
-        if not above or type(above[0]).forward is nn.Module.forward or runs_children(above[0]):
+        path, _, attribute = alias.rpartition(".")
+        above = [type(module) for module in tree.ancestors(alias)]
+        if not above or above[0].forward is nn.Module.forward or runs_children(tree, path):
             return False
-        own = (m.body for m in bytecode.methods(type(above[0])) if m.name == "forward")
-        if any({"getattr", "_modules"} & {*body.__code__.co_names} for body in own):
+        forwards = (body for body in bytecode.methods(above[0]) if body.__name__ == "forward")
+        if any("getattr" in bytecode.names_in(body) for body in forwards):
             return False
-        attribute = alias.rpartition(".")[2]
-        for module in above:
-            for method in bytecode.methods(type(module)):
-                # Above the parent, self.dropout is another module.
-                other = (
-                    (bytecode.self_name(method.body), attribute) if module is not above[0] else ()
-                )
-                if any(attribute in c[1:] and c[:2] != other for c in bytecode.chains(method.body)):
-                    return False
+        # Above the parent, self.dropout is another module.
+        higher = (chain[:2] for cls in above[1:] for chain in bytecode.mentions(cls, attribute))
+        if bytecode.mentions(above[0], attribute) or {*higher} - {("self", attribute)}:
+            return False
     return True

@@ -6,14 +6,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 from lbd._common.libraries import is_sdpa_function
 from lbd._common.modules import NARROW, warn_narrowed
 from lbd._common.uncompiled import uncompiled
+from lbd._layers.calls import AtCall, Redirect, dropout_arguments
 from lbd._layers.host_rates import rate_on_host
-from lbd._layers.inner import InnerDropout
 from lbd_kernels import (
     TORCH,
     attention,
@@ -27,33 +26,72 @@ from lbd_kernels import (
 )
 
 MULTI_HEAD_RATE = 10  # The place of dropout_p among multi_head_attention_forward's arguments.
+_MULTI_HEAD_NAMES = F.multi_head_attention_forward.__code__.co_varnames
+_FUSED_NAMES = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 # For each layer, whether a kind of call is left to torch. Kinds past the limit are redirected.
 _left_to_torch: WeakKeyDictionary[object, dict[object, bool]] = WeakKeyDictionary()
 _MOST_KINDS = 4096
 
 
-class AttentionDropout(InnerDropout):
+def _by_name(names: tuple[str, ...], count: int, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Return the same arguments, with exactly the first ``count`` given by position."""
+    kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
+    return tuple(kwargs.pop(name) for name in names[:count]), kwargs
+
+
+class AttentionDropout(AtCall, nn.Dropout):  # type: ignore[misc]
     """A learned rate gets the one-pass gradient, inside ``arm_loss`` too.
 
     An example has millions of weights, so the unbiased estimators would give little but noise.
     """
 
-    def forward(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        on, merged = self._is_on(), kwargs.pop("merged", False)
-        p, first = self._p if on else 0.0, 0
+    _merged = False  # The caller only merges the output's heads, so any layout will do.
+
+    def _knows(self, function: Any) -> bool:
+        return (
+            function is F.scaled_dot_product_attention
+            or function is F.multi_head_attention_forward
+            or function is F.dropout
+        )
+
+    def _stand_in(self, owner: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if function is F.dropout:  # In a function that stores its weights.
+            weights, passed, training, _ = dropout_arguments(*args, **kwargs)
+            if (p := self._rate(owner, passed, training)) is None:
+                return function(*args, **kwargs)
+            return self._drop_weights(weights, p) if p else weights
         if function is F.scaled_dot_product_attention:
             if len(args) not in (3, 4):
-                return self._attend(*args, **kwargs, merged=merged)
-            kwargs["dropout_p"], reach = p, _attend_merged if merged else _attend
-        elif function is F.multi_head_attention_forward:
-            args = *args[:MULTI_HEAD_RATE], p, *args[MULTI_HEAD_RATE + 1 :]
-            kwargs["training"], reach = on, _reach_multi_head
-        else:  # One of Hugging Face's implementations, which the model picks at run time.
-            kwargs["dropout"], reach, first = p, _redirect, 1
-        if not on:
-            return function(*args, **kwargs)
+                args, kwargs = _by_name(_FUSED_NAMES, 3, args, kwargs)
+            p, reach = self._rate(owner, kwargs.get("dropout_p")), _attend
+            if p is not None:
+                kwargs["dropout_p"] = p
+        else:
+            if len(args) != 13:
+                args, kwargs = _by_name(_MULTI_HEAD_NAMES, 13, args, kwargs)
+            p = self._rate(owner, args[MULTI_HEAD_RATE], kwargs.get("training", True))
+            reach = _reach_multi_head
+            if p is not None:
+                args = *args[:MULTI_HEAD_RATE], p, *args[MULTI_HEAD_RATE + 1 :]
+                kwargs["training"] = p > 0
+        return self._choose(reach, function, args, kwargs, 0) if p else function(*args, **kwargs)
+
+    def _enter(self, owner: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """Know a function of transformers' ``AttentionInterface`` by its arguments."""
+        if not args or args[0] is not owner or "dropout" not in kwargs:
+            return super()._enter(owner, function, args, kwargs)
+        if len(args) < 3:
+            args, kwargs = _by_name(("module", "query", "key"), 3, args, kwargs)
+        if (p := self._rate(owner, kwargs["dropout"])) is not None:
+            kwargs["dropout"] = p
+        return (
+            self._choose(_redirect, function, args, kwargs, 1) if p else function(*args, **kwargs)
+        )
+
+    def _choose(self, reach: Any, function: Any, args: Any, kwargs: Any, first: int) -> Any:
+        """Reach into the function, unless it would end in torch's kernel all the same."""
         query, key = args[first], args[first + 1]
-        # Hugging Face's eager function drops only if its module, the first argument, is training.
+        # transformers' eager function drops only if its module, the first argument, is training.
         needed = self._shared or self._own_logit() is not None or (first and not args[0].training)
         if needed or not is_accelerated(query) or query.is_nested:
             return reach(self, function, args, kwargs)
@@ -79,7 +117,7 @@ class AttentionDropout(InnerDropout):
         return result
 
     def _logit(self, keys: int) -> Tensor | None:
-        """Return the logit, and record the site's width for the KL and for ``convert``."""
+        """Return the logit, and record the site's width for the KL."""
         keep_logit = self._own_logit()
         if (keep_logit is not None or not torch.compiler.is_compiling()) and keys > self._width[0]:
             self._set_width(keys)
@@ -93,33 +131,28 @@ class AttentionDropout(InnerDropout):
         key: Tensor,
         value: Tensor,
         attn_mask: Tensor | None = None,
-        dropout_p: object = None,
+        dropout_p: float = 0.0,
         is_causal: bool = False,
         *,
         scale: float | None = None,
         enable_gqa: bool = False,
         merged: bool = False,
     ) -> Tensor:
-        """``merged`` says that the caller only merges the output's heads, so any layout will do."""
         operands, options = (query, key, value, attn_mask), (is_causal, scale, enable_gqa, merged)
-        if not self._is_on():
-            return F.scaled_dot_product_attention(
-                *operands, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
-            )
         if self._shared and query.dim() > 2 and len(query) > 1:
-            return self._attend_alike(operands, options)
-        return self._run(operands, options)
+            return self._attend_alike(operands, dropout_p, options)
+        return self._run(operands, dropout_p, options)
 
-    def _run(self, operands: Any, options: tuple[Any, ...]) -> Tensor:
+    def _run(self, operands: Any, p: float, options: tuple[Any, ...]) -> Tensor:
         keep_logit = self._logit(operands[1].size(-2))
         if keep_logit is None:
-            return attention(operands, self._p, *options)
+            return attention(operands, p, *options)
         if operands[0].is_cpu or operands[0].is_meta:
             return attention(operands, keep_logit, *options)
         output = fused_attention(operands, keep_logit, *options)
         return _learned_by_torch(operands, keep_logit, options[:3]) if output is None else output
 
-    def _attend_alike(self, operands: Any, options: Any) -> Tensor:
+    def _attend_alike(self, operands: Any, p: float, options: Any) -> Tensor:
         """Run attention with one mask for all examples.
 
         Each example gets the same key or, in torch's kernel, the same state of the generator.
@@ -129,7 +162,7 @@ class AttentionDropout(InnerDropout):
         def attend(i: int) -> Tensor:
             whole = (t is None or t.dim() < query.dim() or len(t) == 1 for t in operands)
             own = [t if it else t[i : i + 1] for t, it in zip(operands, whole, strict=True)]
-            return self._run(own, options)
+            return self._run(own, p, options)
 
         if query.is_cpu and query.dtype != torch.float64:
             with one_cpu_key():
@@ -140,12 +173,12 @@ class AttentionDropout(InnerDropout):
                 outputs.append(attend(i))
         return torch.cat(outputs)
 
-    def _drop_weights(self, weights: Tensor) -> Tensor:
+    def _drop_weights(self, weights: Tensor, p: float) -> Tensor:
         """For attention that stores its weights. A shared mask needs the examples first."""
         x = torch.ones_like(weights[:1]) if self._shared else weights
         keep_logit = self._logit(weights.shape[-1])
         if keep_logit is None:
-            y = self._drop(x, self._p, None)
+            y = self._drop(x, p, None)
         else:  # This bypasses arm_loss, which would otherwise give the mask an antithetic twin.
             y = prepare_dropout(x, keep_logit, ()).masked()
         return weights * y if self._shared else y
@@ -158,20 +191,25 @@ def _learned_by_torch(operands: Any, keep_logit: Tensor, options: Any) -> Tensor
 
 # The ways into each kind of function. They take the layer, the function and its arguments.
 def _attend(layer: AttentionDropout, function: Any, args: Any, kwargs: Any) -> Any:
-    return layer._attend(*args, **kwargs)
-
-
-def _attend_merged(layer: AttentionDropout, function: Any, args: Any, kwargs: Any) -> Any:
-    return layer._attend(*args, **kwargs, merged=True)
+    return layer._attend(*args, **kwargs, merged=layer._merged)
 
 
 def _reach_multi_head(layer: AttentionDropout, function: Any, args: Any, kwargs: Any) -> Any:
-    rate = _Rate(layer, heads=args[4])
+    rate = _Rate(layer, args[MULTI_HEAD_RATE], heads=args[4])
     return _multi_head(*args[:MULTI_HEAD_RATE], rate, *args[MULTI_HEAD_RATE + 1 :], **kwargs)
 
 
 def _redirect(layer: AttentionDropout, function: Any, args: Any, kwargs: Any) -> Any:
-    with _Redirect(layer, is_sdpa_function(function)) as redirect:
+    p, merged = kwargs["dropout"], is_sdpa_function(function)
+
+    def handle(inner: Any, args: Any, kwargs: Any) -> Any:
+        if inner is F.scaled_dot_product_attention:
+            return layer._attend(*args, **kwargs, merged=merged)
+        if inner is F.dropout:
+            return layer._drop_weights(args[0], p)
+        return inner(*args, **kwargs)
+
+    with Redirect(layer, handle) as redirect:
         result = function(*args, **kwargs)
     needed = layer._shared or layer._own_logit() is not None
     if needed and not (torch.compiler.is_compiling() or redirect.used):
@@ -182,28 +220,11 @@ def _redirect(layer: AttentionDropout, function: Any, args: Any, kwargs: Any) ->
     return result
 
 
-class _Redirect(TorchFunctionMode):
-    """Sends torch's attention and dropout to a layer, in this thread and for one call."""
-
-    def __init__(self, layer: AttentionDropout, merged: bool) -> None:
-        super().__init__()
-        self.layer, self.merged, self.used = layer, merged, False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention:
-            self.used = True
-            return self.layer._attend(*args, **kwargs or {}, merged=self.merged)
-        if func is F.dropout:
-            self.used = True
-            return self.layer._drop_weights(args[0])
-        return func(*args, **kwargs or {})
-
-
 class _Rate:
     """Stands in for ``dropout_p`` in torch's multi-head function, and holds the layer."""
 
-    def __init__(self, layer: AttentionDropout, heads: int) -> None:
-        self.layer, self.heads = layer, heads
+    def __init__(self, layer: AttentionDropout, p: float, heads: int) -> None:
+        self.layer, self.p, self.heads = layer, p, heads
 
     def __gt__(self, other: float) -> bool:
         return True
@@ -212,13 +233,13 @@ class _Rate:
 def _fused(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, rate: _Rate, causal: bool
 ) -> Tensor:
-    return rate.layer._attend(query, key, value, mask, None, causal, merged=True)
+    return rate.layer._attend(query, key, value, mask, rate.p, causal, merged=True)
 
 
 def _stored(weights: Tensor, p: _Rate) -> Tensor:
     if not p.layer._shared:  # A recomputation by torch's own function must save the same shapes.
-        return p.layer._drop_weights(weights)
-    return p.layer._drop_weights(weights.unflatten(0, (-1, p.heads))).flatten(0, 1)
+        return p.layer._drop_weights(weights, p.p)
+    return p.layer._drop_weights(weights.unflatten(0, (-1, p.heads)), p.p).flatten(0, 1)
 
 
 # A copy of torch's function in which three global names are ours. The original is not patched.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from lbd._common.modules import NARROW, warn_narrowed
-from lbd._layers import fusion, passes
+from lbd._layers import fusion, habits, passes
 from lbd._layers.rates import Rates, collapse_checks, keep_logit_of
 from lbd._layers.symbolic import record_call
 from lbd_kernels import (
@@ -25,6 +25,8 @@ class BernoulliDropout(Rates):
     """The forward pass. Subclasses say where the features of an input are."""
 
     _takes_operands = False  # It has been called with a bias or a residual.
+    _copies_input = False  # convert sets it, and habits.py clears it.
+    _input_is_edited: bool | None = None
 
     def _feature_dim(self, sizes: torch.Size) -> int:
         """Return the dimension that holds the features, counted from the end."""
@@ -34,6 +36,15 @@ class BernoulliDropout(Rates):
         """The attribute is slower to read, but a parametrisation leaves nothing else."""
         parameters = self._parameters
         return parameters["keep_logit"] if "keep_logit" in parameters else self.keep_logit  # noqa: SIM401
+
+    def _expect_edits(self, hints: list[bool]) -> None:
+        """``hints`` says which of the modules above, nearest first, edit some tensor in place."""
+        self._copies_input = self._own_logit() is not None
+        self._input_is_edited = any(hints[:1]) or None  # Perhaps not in the first step.
+
+    def _saves_input(self) -> bool:
+        logit = self._own_logit()
+        return logit is not None and logit.requires_grad and torch.is_grad_enabled()
 
     def _by_torch(self, x: Tensor, p: float) -> Tensor | None:
         """Return the output from torch's own operations, if they do all that this layer would."""
@@ -67,6 +78,9 @@ class BernoulliDropout(Rates):
             if not torch.compiler.is_compiling() and collapse_checks.pending:
                 collapse_checks.poll()
             return input if fused is None else without_noise(input, fused)
+        if fused is None and (self._copies_input or self.inplace) and self._origin:
+            check_input(input)
+            return habits.like_stock(self, input, p, self.inplace)
         lost = fused is None and is_left_to_torch(input, self._channel_masks)
         if lost and (y := self._by_torch(input, p)) is not None:
             return y
@@ -123,7 +137,8 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
             0.5 gives the paper's entropy term.
         activation: ``"relu"`` or ``"gelu"``, to apply before the mask in the same kernel, and on
             its own in ``eval()``. A call can add a ``bias`` before it, and a ``residual`` last.
-        inplace: Accepted as ``nn.Dropout`` accepts it, but the input is never overwritten.
+        inplace: Accepted as ``nn.Dropout`` accepts it, but the input is overwritten only by
+            a layer that :func:`convert` made.
         device: Where to create the parameter.
 
     Attributes:

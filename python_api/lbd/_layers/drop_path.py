@@ -1,5 +1,6 @@
 """Stochastic depth (Huang et al. 2016)."""
 
+import functools
 from typing import Any
 
 import torch
@@ -36,6 +37,15 @@ class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
     ) -> None:
         super().__init__(p, batch_dim=batch_dim, learn=learn, prior=prior, device=device)
 
+    @property
+    def drop_prob(self) -> Tensor:
+        """The current drop rate, shape ``(1,)``. Assigning it sets ``p``, as timm's users do."""
+        return super().drop_prob
+
+    @drop_prob.setter
+    def drop_prob(self, p: Any) -> None:
+        self.p = p
+
     def _feature_dim(self, sizes: torch.Size) -> int:
         return 1 - len(sizes)
 
@@ -59,3 +69,18 @@ class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
         if fused is not None and fused.residual is not None:
             fused = Fused(None, None, 0, fused.residual.unsqueeze(1))
         return super()._drop(x.unsqueeze(1), p, fused).squeeze(1)
+
+
+@functools.cache
+def in_place_of(stock: Any) -> type[LearnableDropPath]:
+    """Return the layer's class for another library's drop path, of which it stays an instance."""
+
+    def reduce(layer: LearnableDropPath, protocol: int) -> tuple[Any, ...]:
+        return _blank, (stock,), layer.__getstate__()
+
+    names = {"__module__": __name__, "__reduce_ex__": reduce}
+    return type(LearnableDropPath.__name__, (LearnableDropPath, stock), names)
+
+
+def _blank(stock: type) -> LearnableDropPath:
+    return object.__new__(in_place_of(stock))

@@ -36,6 +36,8 @@ class Rates(StartsAfterMeta, PriorAndWidth):
     _batch_dim: int | None = 0
     # How convert put it here: "module", "adapter", "call" or "inserted".
     _origin: str | None = None
+    _p = 0.0
+    _given: float | None = None  # The stock model's rate here, if that is known.
     _p_before_off = 0.0
     _held = False  # The user froze this very layer, and so needs no warning.
     _times_trained = 0  # How often it has left training mode.
@@ -149,10 +151,10 @@ class Rates(StartsAfterMeta, PriorAndWidth):
                 f"A learnable p must be strictly between 0 and 1, or 0 to turn the layer off, "
                 f"but got {p}. To drop everything, use a layer with learn=False."
             )
-        elif p == 0:
-            self._p_before_off = self._p or self._p_before_off
-        elif self._p or p != self._p_before_off:
+        elif p and (self._p or p != self._p_before_off):
             self.keep_logit.detach().fill_(keep_logit_of(p))
+        if p == 0 and self._p:
+            self._p_before_off = self._p
         self._p = p
 
     @property

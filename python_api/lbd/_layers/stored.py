@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lbd._formats import upgrades
+
 NAMES = ("prior_logit", "feature_count")
 
 
@@ -94,8 +96,5 @@ class PriorAndWidth(nn.Module):
             self._empty_places()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_width" not in state:  # A pickle of format 1, which has both as buffers.
-            state = {**state, "_prior_logit": None, "_width": [state["_widest"]]}
-            del state["_widest"]
-        super().__setstate__(state)
+        super().__setstate__(upgrades.layer(state))
         self._empty_places()

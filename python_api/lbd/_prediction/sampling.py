@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common.modes import eagerly, lock, modes, no_fast_path
-from lbd._common.modules import name_in
+from lbd._common.modules import all_modules, name_in
 from lbd._common.sampling import eval_flags, is_noisy
 from lbd._conversion.tree import Tree
 from lbd._layers.bernoulli import BernoulliDropout
-from lbd._layers.inner import InnerDropout
+from lbd._layers.calls import AtCall, FunctionalDropout
 from lbd._layers.variational import VariationalLayer
 from lbd_kernels import torch_private, without_noise
 
@@ -68,7 +68,7 @@ def _in_training(layer: nn.Module, **attributes: Any) -> _Forward:
 
         return forward
     twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer), training=True, **attributes)
+    vars(twin).update(vars(layer), training=True, _forced=True, **attributes)
     vars(twin).pop("forward", None)
     return twin.forward
 
@@ -97,22 +97,33 @@ class Noise:
                 f"{name_in(self._model, layer)} has no batch dimension, or is not a plain mask, "
                 "so it cannot be shared. Leave out share_masks."
             )
+
+        def one_example(x: Tensor) -> Tensor:
+            self.batch_sizes[layer] = x.shape[dim]
+            return torch.ones_like(x.narrow(dim, 0, min(x.shape[dim], 1)))
+
+        if isinstance(layer, AtCall):
+            return _in_training(
+                layer,
+                _drop=lambda x, p, _: x * layer._drop(one_example(x), p, None),
+                _by_torch=lambda x, p: None,
+            )
         drop = _in_training(layer)
 
         def forward(input: Tensor, **operands: Any) -> Tensor:
-            self.batch_sizes[layer] = input.shape[dim]
-            ones = torch.ones_like(input.narrow(dim, 0, min(input.shape[dim], 1)))
+            ones = one_example(input)
             if isinstance(layer, BernoulliDropout) and (layer.activation or operands):
                 fused = layer._fuse(input, operands.get("bias"), operands.get("residual"))
                 return without_noise(input, fused, layer._drop(ones, layer.p, None))
-            return input * drop(ones)
+            overwrites = layer.inplace and getattr(layer, "_origin", "stock")
+            return input.mul_(drop(ones)) if overwrites else input * drop(ones)
 
         return forward
 
     def _forward_for(self, layer: nn.Module, tree: Tree | None) -> _Forward:
         if tree is None:
             noisy = _in_training(layer)
-        elif isinstance(layer, InnerDropout):
+        elif isinstance(layer, AtCall) and not isinstance(layer, FunctionalDropout):
             noisy = _in_training(layer, _shared=True)
         elif isinstance(layer, VariationalLayer):
             noisy = _one_draw_of_the_weights(layer)
@@ -120,7 +131,7 @@ class Noise:
             noisy = self._one_mask(layer, tree)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            self.has_run = True
+            self.has_run |= not isinstance(layer, AtCall)  # A call may have a rate of 0.
             return noisy(*args, **kwargs)
 
         return forward
@@ -141,7 +152,7 @@ class Noise:
 
     def __enter__(self) -> "Noise":
         with ExitStack() as stack:
-            for context in self._contexts(list(self._model.modules())):
+            for context in self._contexts(all_modules(self._model)):
                 stack.enter_context(context)
             self._stack = stack.pop_all()
         return self

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lbd._formats import upgrades
 from lbd._prediction.intervals import interval
 
 KINDS = ("logits", "probs", "log_probs", "binary_logits", "binary_probs", "regression")
@@ -65,9 +66,7 @@ class Prediction:
         return interval(self.samples, level, noise_std)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_classes" not in state:  # A pickle of format 1.
-            state["_classes"] = {name: state.pop(name) for name in _CLASS_FIELDS}
-        vars(self).update(state)
+        vars(self).update(upgrades.prediction(state, _CLASS_FIELDS))
 
     def __repr__(self) -> str:
         kept = "no" if self._samples is None else len(self._samples)

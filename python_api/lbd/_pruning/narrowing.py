@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common.libraries import is_pretrained
-from lbd._conversion import swap
+from lbd._conversion.edits import snapshot
 from lbd._pruning import surgery, widths
 from lbd._pruning.running import Example, agree
 from lbd._pruning.units import Product, Units
@@ -99,7 +99,7 @@ class _Narrower:
         going = torch.zeros_like(units.free)
         going[torch.cat(list(plan.values()))] = True
         for with_widths in (True, False):  # An attribute such as dim may be the input's width.
-            undo = swap.snapshot(self.model)
+            undo = snapshot(self.model)
             _cut(self.model, units, going)
             for family, own in plan.items():
                 family.rescale(len(own), with_widths)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lbd._common.modules import name_in
-from lbd._conversion import swap
+from lbd._conversion import edits, revert
+from lbd._conversion.recipes.torch_nn import HOOKS, stock_dropout
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.variational import TransposedVariationalLinear, VariationalLayer, in_format_of
 
@@ -45,7 +46,7 @@ def _thresholded(layer: VariationalLayer, threshold: float | None) -> nn.Module:
 
 
 def _check_replaceable(model: nn.Module, layer: nn.Module) -> None:
-    swap.refuse_operands(model, layer)
+    edits.refuse_operands(model, layer)
     if "forward" in vars(layer) or not type(layer).forward.__module__.startswith("lbd."):
         raise TypeError(
             f"{name_in(model, layer)} has a forward of its own, which no stock layer can stand in "
@@ -87,13 +88,12 @@ def stock_copy(model: nn.Module, threshold: float | None = None) -> nn.Module:
             with torch.enable_grad():  # So that a parametrised weight shows requires_grad.
                 stock = _thresholded(frozen, threshold)
         else:
-            stock = swap.stock_dropout(layer)
+            stock = stock_dropout(layer)
         for name in _HOOKS:
             hooks = getattr(layer, name).items()
-            getattr(stock, name).update((k, v) for k, v in hooks if v not in swap.HOOKS)
+            getattr(stock, name).update((k, v) for k, v in hooks if v not in HOOKS)
         replacements[id(layer)] = stock
     # As deepcopy's memo, these replace every reference to a layer, aliases included.
     small = copy.deepcopy(model, replacements).eval()
-    for owner in list(small.modules()):
-        swap.detach_all(owner)
+    revert.remove(small)
     return small

@@ -2,7 +2,7 @@
 
 The file is gzip around ``torch.save({"format": 2, "state_dict": ..., "numbers": ...})``. A run of
 zeros compresses to a few bytes, so its size follows the number of weights that are left. "numbers"
-has each module's attributes such as ``num_heads``. Format 1 lacks it.
+has each module's attributes such as ``num_heads``.
 """
 
 import gzip
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common import files
+from lbd._formats import upgrades
 from lbd._pruning import surgery, widths
 from lbd._pruning.flow import is_product
 from lbd._pruning.inputs import is_gathering
@@ -61,16 +62,12 @@ def _read(path: str | os.PathLike[str], model: nn.Module) -> tuple[dict[str, Any
     with gzip.open(path) as file:
         try:
             limit = files.size_limit(model.state_dict().values())
-            contents = dict(files.unpack(files.read_at_most(file, limit)))
+            contents = upgrades.pruned_model(dict(files.unpack(files.read_at_most(file, limit))))
             version = contents["format"]
-            known = type(version) is int and version in (1, _FORMAT)
+            known = type(version) is int and version == _FORMAT
             state = contents["state_dict"] if known else {}
             _check(state, model)
-            numbers = (
-                {k: dict(v) for k, v in contents["numbers"].items()}
-                if known and version > 1
-                else {}
-            )
+            numbers = {k: dict(v) for k, v in contents["numbers"].items()} if known else {}
             if not all(type(n) is int and n >= 0 for own in numbers.values() for n in own.values()):
                 raise ValueError("a width is not a count")
         except Exception as error:  # gzip, zip and pickle each have errors of their own.

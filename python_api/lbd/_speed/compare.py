@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common import replay
+from lbd._common.modules import all_modules
 from lbd._conversion.convert import convert
-from lbd._conversion.install import check_model
+from lbd._conversion.edits import check_model
 from lbd._conversion.revert import revert_layers
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._speed.report import SpeedReport, Timing
@@ -40,7 +41,7 @@ def _contenders(model: nn.Module) -> tuple[dict[str, nn.Module], int]:
     sites = len(convert(models["frozen"], "frozen").converted)
     convert(models["learnable"], "learnable", learn="all")
     convert(models["no dropout"], "frozen")  # That reaches the rates that are not in a module.
-    for module in models["no dropout"].modules():
+    for module in all_modules(models["no dropout"]):
         if isinstance(module, torch_private.AnyDropout):
             module.p = 0.0
     return models, sites

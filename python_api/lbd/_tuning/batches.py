@@ -36,6 +36,10 @@ def _map(function: Callable[[Any], Any], batch: Any, size: int | None = None) ->
     )
 
 
+def cloned(batch: Any) -> Any:
+    return _map(torch.clone, batch)
+
+
 def _size_of(batch: Any) -> int:
     sizes: set[int] = set()
     _map(lambda tensor: sizes.add(len(tensor)), batch)

@@ -12,7 +12,7 @@ from lbd._common.modes import eagerly, modes, no_cudnn, no_fast_path
 from lbd._common.modules import all_modules
 from lbd._common.sampling import ONLY_IN_TRAINING, eval_flags, is_noisy
 from lbd._tuning import ranks
-from lbd._tuning.batches import Cycle
+from lbd._tuning.batches import Cycle, cloned
 from lbd._tuning.rates import TunedRates
 from lbd._tuning.survey import Inputs, Meter, kind_of
 
@@ -52,11 +52,13 @@ def _stand_ins(rates: TunedRates) -> Iterator[list[Tensor]]:
 class Passes:
     def __init__(self, rates: TunedRates, nll: Callable[[Any], Tensor], cycle: Cycle) -> None:
         self._rates, self._nll, self.cycle = rates, nll, cycle
+        self._overwrites = False  # An in-place dropout may act on the batch itself.
 
     @contextmanager
     def _evaluating(self) -> Iterator[list[nn.Module]]:
         """Put the model in ``eval()``, and yield its modules."""
         modules = all_modules(self._rates.model)
+        self._overwrites = any(is_noisy(m) and vars(m).get("inplace") for m in modules)
         with (
             modes(eval_flags(modules)),
             no_fast_path(modules),
@@ -87,7 +89,7 @@ class Passes:
                 kinds[i] = "input"
 
     def _losses(self, batch: Any, rows: int | None = None) -> Tensor:
-        losses = check_type("RateTuner", self._nll(batch))
+        losses = check_type("RateTuner", self._nll(cloned(batch) if self._overwrites else batch))
         if not losses.dim() or rows not in (None, len(losses)):
             raise ValueError(
                 f"nll must return a loss for each example, shape ({rows or 'batch'},), but gave "

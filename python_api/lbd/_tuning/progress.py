@@ -1,10 +1,11 @@
-"""All that a tuner has found out, in plain numbers, and its stored forms."""
+"""All that a tuner has found out, in plain numbers, and its stored form."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from lbd._formats import upgrades
 from lbd._tuning.balance import Average, Balance
 from lbd._tuning.rule import Rule
 from lbd._tuning.survey import KINDS
@@ -69,17 +70,7 @@ def _rule(score: str, saved: Mapping[str, Any]) -> Rule | Balance:
     return Balance(_average(saved["gap"]), _average(saved["price"]), felt, offsets, updates)
 
 
-def _from_format_1(state: Mapping[str, Any], every: int) -> Progress:
-    """It knew only "average", and had no record of the past. It goes on at the pace that it had."""
-    rule = _rule("average", state["rule"])
-    assert isinstance(rule, Rule)
-    kinds = ["hidden"] * (len(rule.means) - 1)
-    progress = Progress("average", rule, kinds, _count(state["steps"]), every)
-    progress.outcomes["used"] = rule.updates
-    return progress
-
-
-def _from_format_2(state: Mapping[str, Any]) -> Progress:
+def _progress(state: Mapping[str, Any]) -> Progress:
     kinds, score = list(state["kinds"]), state["score"]
     history = [_finite(point) for point in state["history"]]
     if {*kinds} - {*KINDS} or score not in ("eval", "average"):
@@ -105,10 +96,6 @@ def _from_format_2(state: Mapping[str, Any]) -> Progress:
     )
 
 
-def score_of(state: Mapping[str, Any]) -> Any:
-    return state.get("score", "average")
-
-
 def read(state: object, old_every: int, examples: int) -> tuple[Progress, list[int]]:
     """Return a stored state's progress, and its place in the held-out data."""
     if not isinstance(state, Mapping) or state.get("format") not in (1, FORMAT):
@@ -117,8 +104,7 @@ def read(state: object, old_every: int, examples: int) -> tuple[Progress, list[i
             "returned, and upgrade lbd-kernels if a later version wrote it."
         )
     try:
-        old = state["format"] == 1
-        progress = _from_format_1(state, old_every) if old else _from_format_2(state)
+        progress = _progress(upgrades.tuner_state(state, old_every, OUTCOMES))
         seed, lap, index, offset = state["place"]
         place = [int(seed), *map(_count, (lap, index, offset))]
         if max(progress.rule.updates, index / examples) > progress.steps:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainerCallback
 
 from lbd._common.files import read_at_most, write_whole
-from lbd._tuning.progress import score_of
+from lbd._formats.upgrades import tuner_score
 from lbd._tuning.schedule import RateSchedule
 from lbd._tuning.tuner import MASKS, RateTuner
 from lbd.integrations._example_losses import training_nlls
@@ -100,7 +100,7 @@ class Tuning(TrainerCallback):
     def _score(self, saved: Mapping[str, Any] | None) -> str:
         """Return a resumed run's own score, or "average" if options for that are given."""
         if saved is not None:
-            return score_of(saved)
+            return tuner_score(saved)
         averages = "masks" in self._options or self._options.get("examples") is not None
         return "average" if averages else "eval"
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 import lbd
-from lbd._common.modules import check_number
+from lbd._common.modules import all_modules, check_number
 from lbd._common.readback import Readback
 from lbd._common.stalls import warn_if_frozen
-from lbd._conversion.adapter_files import FILE
+from lbd._formats.conversions import FILE
 from lbd._layers.attention import AttentionDropout
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.variational import VariationalLayer, variational_layers
@@ -108,7 +108,7 @@ class Trainer(HookedTrainer):
         self._noise = _example_losses.GaussianNoise()
         self._proportion_checks, self._proportion_held = Readback(), False
         if not any(
-            isinstance(m, BernoulliDropout | VariationalLayer) for m in self.model.modules()
+            isinstance(m, BernoulliDropout | VariationalLayer) for m in all_modules(self.model)
         ):
             raise ValueError(
                 f"This {type(self.model).__name__} has no lbd layer. "

@@ -15,6 +15,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from lbd._formats import upgrades
 from lbd._layers.variational import check_threshold
 from lbd.sklearn import _least_squares, _logistic
 from lbd.sklearn._features import Array, Features, standardise
@@ -131,7 +132,7 @@ class VDARDClassifier(ClassifierMixin, _VDARD):
         self.random_state = random_state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"class_weight": None, **state})  # Format 1 has none.
+        super().__setstate__(upgrades.classifier(state))
 
     def _class_factors(self, y: Array, labels: Array, counts: Array) -> Array:
         if isinstance(self.class_weight, str) and self.class_weight == "balanced":

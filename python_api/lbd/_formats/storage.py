@@ -1,13 +1,12 @@
-"""``save_conversion`` and ``load_conversion``. ``records.py`` describes their file."""
+"""``save_conversion`` and ``load_conversion``. ``conversions.py`` describes their file."""
 
 import os
 
 from torch import nn
 
 from lbd._common.files import check_arguments
-from lbd._common.libraries import adapter_owner
-from lbd._conversion import adapter_files, records
-from lbd._conversion.install import check_model
+from lbd._conversion.edits import check_model
+from lbd._formats import conversions, pretrained
 from lbd_kernels import torch_private
 
 
@@ -24,17 +23,17 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 def save_conversion(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write what lbd adds to a model: its layers' places, options and learned rates.
 
-    Save the weights as you always have, with ``save_pretrained`` for instance, and this beside
-    them. An existing file keeps its permissions, and is replaced only once the new one is whole.
+    Save the weights as you always have, and this beside them. ``save_pretrained`` does so itself.
+    An existing file keeps its permissions, and is replaced only once the new one is whole.
     """
     check_arguments("save_conversion", model, path)
-    layers = records.gather(_unwrapped(model), {})
-    if not layers:
+    contents = conversions.gather(_unwrapped(model), {})
+    if not contents.layers:
         raise ValueError(
             f"save_conversion found no lbd layer in this {type(model).__name__}. "
             "Pass the model that lbd.convert changed."
         )
-    records.write(layers, path)
+    conversions.write(contents, path)
 
 
 def load_conversion(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -59,6 +58,5 @@ def load_conversion(model: nn.Module, path: str | os.PathLike[str]) -> None:
     check_arguments("load_conversion", model, path)
     check_model("load_conversion", model)
     model = _unwrapped(model)
-    records.apply(model, records.read(path, model), path)
-    if adapter_files.has_adapter_layers(model):
-        adapter_files.keep_rates_apart(adapter_owner(model))
+    conversions.apply(model, conversions.read(path, model), path)
+    pretrained.wrap_methods(model)
