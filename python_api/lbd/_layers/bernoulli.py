@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from lbd._common.modules import NARROW, warn_narrowed
@@ -78,7 +79,10 @@ class BernoulliDropout(Rates):
             if not torch.compiler.is_compiling() and collapse_checks.pending:
                 collapse_checks.poll()
             return input if fused is None else without_noise(input, fused)
-        if fused is None and (self._copies_input or self.inplace) and self._origin:
+        careful = self._origin and (
+            self.inplace or (not is_dynamo_compiling() and self._copies_input)
+        )
+        if careful and fused is None:
             check_input(input)
             return habits.like_stock(self, input, p, self.inplace)
         lost = fused is None and is_left_to_torch(input, self._channel_masks)

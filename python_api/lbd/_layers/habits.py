@@ -72,7 +72,7 @@ def like_stock(layer: Any, x: Tensor, p: float, inplace: bool) -> Tensor:
     source, watching = x, False
     if inplace:
         source = x.clone() if layer._saves_input() else x
-    elif layer._copies_input and not torch.compiler.is_compiling():
+    elif not torch.compiler.is_compiling() and layer._copies_input:
         # Not in backward, where a recomputation must do as its forward pass did.
         if layer._input_is_edited is False and not torch_private.in_backward():
             layer._copies_input = False
