@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 
 import lbd
@@ -178,3 +179,12 @@ def test_the_work_grows_linearly_with_the_blocks():
 
     calls(1)  # It reads the classes' code.
     assert calls(80) < 4.2 * calls(20)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.2])
+def test_a_plain_function_with_several_rates_is_entered_only_if_one_is_above_0(rate):
+    attention = torchvision.models.swin_transformer.ShiftedWindowAttention
+    model = nn.Sequential(attention(8, [2, 2], [0, 0], 2, dropout=rate), nn.Dropout())
+    assert ("0.dropout_call_0" in lbd.convert(model, "frozen").converted) == (rate > 0)
+    y = model[0](torch.randn(50, 4, 4, 8))
+    assert (y == 0).float().mean().item() == pytest.approx(rate, abs=0.02)

@@ -104,7 +104,7 @@ def test_attention_follows_the_layer_that_holds_its_rate(learn):
         if type(module) is nn.Dropout:
             module.p = 0.0
     assert torch.equal(model(**inputs).logits, model(**inputs).logits)
-    with pytest.raises(ValueError, match=r"dropout|random"):
+    with pytest.raises(RuntimeError, match="Nothing random ran"):
         lbd.mc_predict(model, **inputs)
 
 

@@ -25,6 +25,7 @@ class Found(NamedTuple):
     training: ast.expr | None = None  # None if the function has no such argument.
     through: str = ""  # The plain function that makes the call.
     veto: Callable[[nn.Module], str | None] | None = None  # Why a module has no use for a layer.
+    rates: tuple[ast.expr | None, ...] = ()  # Those of the calls in that plain function.
 
 
 class Function(NamedTuple):
@@ -100,7 +101,7 @@ def _through(function: Any, call: ast.Call, depth: int) -> Found | None:
     gated = inner[0].training is None and plain_rate(helper, inner[0].rate)[1]
     training = _passed_on(helper, inner[0].training, call)
     same = len({rate and ast.dump(rate) for rate in rates}) == 1 and not gated
-    return Found(kind, rates[0] if same else None, training, name)
+    return Found(kind, rates[0] if same else None, training, name, rates=tuple(rates))
 
 
 @bytecode.cached

@@ -34,6 +34,7 @@ class Call(NamedTuple):
     found: finding.Found
     obstacle: str | None = None
     path: tuple[str, ...] = ()  # From self to the rate, or to its list.
+    paths: tuple[tuple[str, ...], ...] = ()  # To each rate of a plain function that has several.
     constant: float | None = None
     listed: bool = False
     gated: bool = False  # It is written to be off in eval().
@@ -64,6 +65,7 @@ def _describe(source: Source, key: str, node: Any, above: tuple, found: finding.
         method,
         found,
         path=path(rate.value if index else rate),  # type: ignore[union-attr]
+        paths=tuple(map(path, found.rates)),
         constant=float(value) if isinstance(value, numbers.Real) else None,
         listed=index is not None,
         gated=tested or finding.is_training(found.training),

@@ -58,6 +58,8 @@ class AtCall(BernoulliDropout):
 
     def _enter(self, owner: Any, function: Any, args: Any, kwargs: Any) -> Any:
         """Run any other function, and stand in for those of torch's that it calls."""
+        if not (owner.training or self._forced or self._own_logit() is not None):
+            return function(*args, **kwargs)
         with Redirect(self, lambda *call: self._stand_in(owner, *call)):
             return function(*args, **kwargs)
 

@@ -137,6 +137,8 @@ class Calls(Recipe):
             site.on_request = bool(call.listed or call.found.through or site.always_on)
             doubts = [_doubt(module, each, rate) for each in own]
             site.doubt = doubts[0] if all(doubts) else None
+            if rate is None and call.paths and all(follow(module, p) == 0 for p in call.paths):
+                site.obstacle = None if site.present else "its rates are 0"
             if rate is None:
                 site.fixed = "its rate is known only at the call"
             elif usage.runs_children(tree, name):
