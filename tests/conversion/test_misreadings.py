@@ -61,11 +61,11 @@ class Meta(abc.ABCMeta):
 
 
 class Base(nn.Module, metaclass=Meta):
-    def __init_subclass__(cls, *, name):
-        SEEN.append(name)
+    def __init_subclass__(cls, *, label):
+        SEEN.append(label)
 
 
-class Block(Base, name="block"):
+class Block(Base, label="block"):
     def forward(self, x):
         return F.dropout(x, 0.3, self.training)
 
@@ -76,7 +76,7 @@ def test_no_registry_hears_of_the_conversion():
     assert (SEEN, isinstance(block, Block)) == (before, True)
     assert (block(torch.ones(99)) == 0).any()
 
-    class Later(Block, name="later"):
+    class Later(Block, label="later"):
         pass
 
     assert SEEN[len(before) :] == ["later", Later]

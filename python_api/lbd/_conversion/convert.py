@@ -343,5 +343,7 @@ def convert(
 
     with edits.all_or_nothing(model):
         converted |= {site.name: _describe(*install(site)) for site in chosen}
+        for name, note in recipes.finish(model).items():
+            converted |= {name: f"{converted[name]}; {note}"} if name in converted else {}
         pretrained.wrap_methods(model)
     return ConversionReport(converted, skipped)

@@ -63,7 +63,10 @@ def revert_layers(model: nn.Module, kinds: Any) -> dict[str, str]:
     }
     for layer in names:
         _check_revertible(model, layer)
-    remove(model, recipes.ALL if kinds is OURS else (*recipes.DROPOUT, recipes.INSERTED))
+    remove(
+        model,
+        recipes.ALL if kinds is OURS else (*recipes.DROPOUT, *recipes.BLOCKS, recipes.INSERTED),
+    )
     parts = {layer: layer if isinstance(layer, nn.Sequential) else [layer] for layer in names}
     return {
         name: gone.get(layer)

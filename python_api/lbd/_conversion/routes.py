@@ -12,7 +12,7 @@ it. A module that was not converted has no such attribute, and runs as it did.
 import ast
 import numbers
 from collections.abc import Iterable
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -26,6 +26,7 @@ from lbd._layers.attention import AttentionDropout
 from lbd._layers.recurrent import RecurrentDropout
 
 _PREFIXES = {AttentionDropout: "attention_call_", RecurrentDropout: "recurrent_call_"}
+_edited: set[FunctionType] = set()
 
 
 class Call(NamedTuple):
@@ -95,25 +96,23 @@ class _Reroute(ast.NodeTransformer):
             return node
         (key, index), own = self.edits[node], self.own
         text = f"{own}.{ROUTES}.run({own}, {key!r}, None) if {ROUTES!r} in {own}.__dict__ else 0"
-        new: Any = ast.parse(text, mode="eval").body
-        for part in ast.walk(new):
-            ast.copy_location(part, node)
+        new = Source.parse(text, node).value
         new.body.args[2:] = index or new.body.args[2], node.func, *node.args
         new.body.keywords, new.orelse = node.keywords, node
         return new
 
 
 @bytecode.cached
-def _read(method: FunctionType) -> tuple[list[Call], CodeType]:
-    """Return a method's calls, and the code that sends them to layers."""
+def _read(method: FunctionType) -> tuple[list[Call], Any]:
+    """Return a method's calls, and the source that sends them to layers."""
     calls, edits = list[Call](), {}
     if not finding.may_drop(method):
-        return calls, method.__code__
+        return calls, None
     try:
         source = Source(method)
     except LookupError:
         why = f"the source of {method.__name__}() is missing, or has changed since it was loaded"
-        return [Call("", method, finding.Found(nn.Dropout, None), why)], method.__code__
+        return [Call("", method, finding.Found(nn.Dropout, None), why)], None
     nodes = list(finding.calls_in(source))
     nodes.sort(
         key=lambda it: (it[0].lineno, it[0].col_offset, it[0].end_lineno, it[0].end_col_offset)
@@ -124,7 +123,16 @@ def _read(method: FunctionType) -> tuple[list[Call], CodeType]:
         if not calls[-1].obstacle:
             edits[node] = key, _index(source, found)
     _Reroute(bytecode.self_name(method), edits).visit(source.definition)
-    return calls, source.compile()
+    return calls, source
+
+
+def rerouted(method: FunctionType) -> Source:
+    return _read(method)[1] or Source(method)
+
+
+def install(method: FunctionType, source: Source) -> None:
+    method.__code__ = source.compile()
+    _edited.add(method)
 
 
 @bytecode.cached
@@ -160,7 +168,8 @@ class Routes:
         with lock:
             for name in self.names:
                 for call in calls_of(self.cls).get(name, ()):
-                    call.method.__code__ = _read(call.method)[1]
+                    if call.key and call.method not in _edited:
+                        install(call.method, rerouted(call.method))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

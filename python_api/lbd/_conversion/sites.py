@@ -93,6 +93,10 @@ class Recipe:
 
         return forward
 
+    def finish(self, tree: Tree) -> Iterator[tuple[str, str]]:
+        """Act on the converted model. Yield names of sites, each with a note for the report."""
+        return iter(())
+
     def remove(self, module: nn.Module) -> None:
         """Take from one module whatever this recipe has put there."""
 

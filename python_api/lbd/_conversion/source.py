@@ -1,6 +1,7 @@
 """A function's source, checked against the code that runs, and compiled again after an edit."""
 
 import ast
+import copy
 import functools
 import linecache
 from collections.abc import Iterator
@@ -59,6 +60,20 @@ class Source:
                 raise LookupError
         except (SyntaxError, ValueError, StopIteration) as error:
             raise LookupError from error
+
+    def copy(self) -> "Source":
+        """Return one that can be edited apart from this."""
+        twin = copy.copy(self)
+        twin._tree, twin.definition = copy.deepcopy((self._tree, self.definition))
+        return twin
+
+    @staticmethod
+    def parse(text: str, at: ast.AST) -> Any:
+        """Return a new statement, which tracebacks will show at the place of another node."""
+        statement = ast.parse(text).body[0]
+        for node in ast.walk(statement):
+            ast.copy_location(node, at)
+        return statement
 
     def compile(self) -> CodeType:
         """Return the function's code, with any edits that ``definition`` has had."""

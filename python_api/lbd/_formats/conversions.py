@@ -242,6 +242,7 @@ def apply(model: nn.Module, contents: Contents, path: _Path) -> None:
         for name, p in contents.stock.items():
             if p and type(tree.modules.get(name)) in DROPOUTS:
                 tree.modules[name].p = p  # type: ignore[assignment]
+        recipes.finish(model)
         for name, layer in layers.items():  # Those changes are not the user's, and reset nothing.
             if isinstance(layer, AtCall):
                 layer._given = layer._kept_rate(tree.modules[place_of(name)[0]]) or layer._given

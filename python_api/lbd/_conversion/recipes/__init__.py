@@ -1,5 +1,7 @@
 """All that conversion knows of other libraries, in a file for each. It imports none but torch."""
 
+from torch import nn
+
 from lbd._conversion.recipes import diffusers, peft, timm, torch_nn, torchvision, transformers
 from lbd._conversion.recipes.torch_calls import Calls
 from lbd._conversion.sites import Recipe, Site
@@ -8,7 +10,8 @@ from lbd._conversion.tree import Tree
 INSERTED, CALLS = torch_nn.Inserted(), Calls()
 VARIATIONAL = torch_nn.Variational({**torch_nn.PRODUCTS, **transformers.PRODUCTS})
 DROPOUT = peft.Adapters(), torch_nn.Layers(), timm.DropPaths(), torchvision.Depths(), CALLS
-ALL = *DROPOUT, INSERTED, VARIATIONAL, transformers.Models(), diffusers.Models()
+BLOCKS: tuple[Recipe, ...] = ()
+ALL = *DROPOUT, *BLOCKS, INSERTED, VARIATIONAL, transformers.Models(), diffusers.Models()
 
 
 def find(tree: Tree, recipes: tuple[Recipe, ...] = DROPOUT) -> list[Site]:
@@ -19,3 +22,8 @@ def find(tree: Tree, recipes: tuple[Recipe, ...] = DROPOUT) -> list[Site]:
             if name not in sites:
                 sites |= {site.name: site for site in recipe.find(tree, name, module)}
     return list(sites.values())
+
+
+def finish(model: nn.Module) -> dict[str, str]:
+    tree = Tree(model)
+    return dict(note for recipe in BLOCKS for note in recipe.finish(tree))
