@@ -17,6 +17,7 @@ COMMANDS = {
         "attention with dropout, beside torch's with and without",
     ),
     "models": ("bench.speed.models", "real models' steps, beside stock dropout and none"),
+    "finetune": ("bench.speed.finetune", "DINOv2 with drop path, stock and converted"),
     "fused": ("bench.speed.fused", "the layer with a fused bias, activation and residual"),
     "steps": ("bench.speed.steps", "time and memory of whole training steps, beside nn.Dropout"),
     "scaling": ("bench.speed.scaling", "a step at ten times the batch, and memory over many steps"),

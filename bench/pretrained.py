@@ -11,9 +11,11 @@ from bench.report import BenchError
 from bench.vision import import_torchvision
 
 MINILM, DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+DINOV2 = "facebook/dinov2-small"
 _TINY = {"vocab_size": 257, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 _STAND_INS: dict[str, tuple[str, dict[str, Any]]] = {
     MINILM: ("bert", {"intermediate_size": 40}),
+    DINOV2: ("dinov2", {"image_size": 70}),
     DISTILGPT2: ("gpt2", {"bos_token_id": 1, "eos_token_id": 1}),
 }
 

@@ -12,7 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import lbd
 from bench.speed import attention
 from bench.speed.attention import Case
-from bench.speed.real_models import MODELS, Size
+from bench.speed.models import EVERY
+from bench.speed.real_models import Size
+from bench.speed.vision_models import CASES, drop_a_fixed_count
+from bench.speed.vision_models import PEER as FIXED_COUNT
 from bench.vision import import_torchvision
 
 Calls = dict[str, Callable[[], object]]
@@ -34,7 +37,11 @@ ATTENTION_CASES = {
     "attention, 4 x 16 x 4096 x 64, causal": Case((4, 16, 4096, 64), causal=True),
     "attention, 4 x 16 x 2048 x 128, causal": Case((4, 16, 2048, 128), causal=True),
 }
-STEP_CASES = "BERT-base, 512 tokens", "BERT-base, 128 tokens", "GPT-2, 512 tokens"
+STEP_CASES = (
+    *("BERT-base, 512 tokens", "BERT-base, 128 tokens", "LoRA on SmolLM2, a Llama, 256 tokens"),
+    *[*CASES][:3],
+    "GPT-2, 512 tokens",
+)
 
 
 def _under(kernel: SDPBackend, call: Callable[[], object]) -> None:
@@ -60,16 +67,18 @@ def step_calls(name: str, compiled: bool, device: torch.device, smoke: bool) -> 
     """A forward and backward under autocast. Each block is compiled, so that twelve cost one."""
     import_torchvision()
     with device:
-        stock, loss = MODELS[name](Size(device, smoke))
+        stock, loss = EVERY[name](Size(device, smoke))
     names = "no dropout", "lbd frozen", "lbd learnable"
     models = {"stock": stock.train(), **{name: copy.deepcopy(stock) for name in names}}
     for own in names:
         learns = {"learn": "all"} if own.endswith("learnable") else {}
         lbd.convert(models[own], "learnable" if learns else "frozen", **learns)  # type: ignore[arg-type]
     for module in models["no dropout"].modules():
-        if isinstance(module, nn.Dropout):
+        if isinstance(module, nn.Dropout | lbd.LearnableDropPath):
             module.p = 0.0
     lbd.revert(models["no dropout"])
+    if name in CASES:
+        drop_a_fixed_count(models.setdefault(FIXED_COUNT, copy.deepcopy(stock)))
 
     def step(model: Any) -> None:
         with torch.autocast(device.type, _NARROW):

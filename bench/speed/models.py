@@ -1,6 +1,7 @@
 """``lbd.compare_speed`` on real models."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -9,12 +10,14 @@ import torch
 import transformers as hf
 from matplotlib.figure import Figure
 
-import lbd
 from bench import report
 from bench.speed import memory, timing
-from bench.speed.real_models import MODELS, Size
+from bench.speed.real_models import MODELS, Built, Size
+from bench.speed.vision_models import CASES, PEER, drop_a_fixed_count
 from bench.vision import import_torchvision
+from lbd._speed.compare import compare
 
+EVERY: dict[str, Callable[[Size], Built]] = {**MODELS, **CASES}
 _ROUNDS = {"smoke": 5, "reduced": 9, "paper": 21}
 _OTHERS = "no dropout", "frozen", "learnable"
 _LABELS = "No dropout at all", "lbd, frozen rates", "lbd, every rate learned"
@@ -22,7 +25,7 @@ _LABELS = "No dropout at all", "lbd, frozen rates", "lbd, every rate learned"
 
 def _measure(name: str, threads: int, size: Size, rounds: int) -> dict[str, Any]:
     try:
-        model, loss = MODELS[name](size)
+        model, loss = EVERY[name](size)
     except OSError as error:
         raise report.BenchError(
             f"Cannot load the model for {name} ({error}). "
@@ -33,34 +36,49 @@ def _measure(name: str, threads: int, size: Size, rounds: int) -> dict[str, Any]
         with torch.autocast(size.device.type, torch.bfloat16, size.device.type != "cpu"):
             return loss(model)
 
-    found = lbd.compare_speed(model.to(size.device), mixed, rounds=rounds)
+    peers = {PEER: drop_a_fixed_count} if name in CASES else {}
+    found = compare(model.to(size.device), mixed, rounds, peers)
     return {"case": name, "threads": threads, **asdict(found)}
 
 
-def _closed(row: dict[str, Any], field: str) -> str:
+def _closed(row: dict[str, Any]) -> str:
     """The share of the way from stock to no dropout that frozen rates go."""
-    stock, none, frozen = (row["timings"][who][field] for who in ("stock", "no dropout", "frozen"))
+    stock, none, frozen = (
+        row["timings"][who]["ratio"] for who in ("stock", "no dropout", "frozen")
+    )
     return f"{(stock - frozen) / (stock - none):.0%}" if stock > none else "no gap"
 
 
-def _times_table(rows: list[dict[str, Any]]) -> str:
-    def ratio(own: dict[str, Any]) -> str:
-        return f"{own['ratio']:.2f} ({own['interval'][0]:.2f}-{own['interval'][1]:.2f})"
+def _ratio(own: dict[str, Any]) -> str:
+    return f"{own['ratio']:.2f} ({own['interval'][0]:.2f}-{own['interval'][1]:.2f})"
 
+
+def _times_table(rows: list[dict[str, Any]]) -> str:
     cells = []
     for row in rows:
         timings = row["timings"]
-        stock, others = timings["stock"]["seconds"], [ratio(timings[who]) for who in _OTHERS]
-        cells.append([row["case"], f"{stock * 1000:,.0f}", *others, _closed(row, "ratio")])
+        stock, others = timings["stock"]["seconds"], [_ratio(timings[who]) for who in _OTHERS]
+        cells.append([row["case"], f"{stock * 1000:,.0f}", *others, _closed(row)])
     return report.table(["Model", "stock, ms", *_OTHERS, "Gap closed"], cells)
+
+
+def _paths_table(rows: list[dict[str, Any]]) -> str:
+    cells = []
+    for row in rows:
+        timings = row["timings"]
+        others = [_ratio(timings[who]) for who in (*_OTHERS, PEER)]
+        share = timings["frozen"]["ratio"] / timings["no dropout"]["ratio"]
+        stock = f"{timings['stock']['seconds'] * 1000:,.0f}"
+        cells.append([row["case"], stock, *others, f"{share:.2f}"])
+    return report.table(["Model", "stock, ms", *_OTHERS, PEER, "frozen / no dropout"], cells)
 
 
 def _memory_table(rows: list[dict[str, Any]]) -> str:
     cells = []
     for row in rows:
-        sizes = [f"{own['saved_bytes'] / 1e6:,.0f}" for own in row["timings"].values()]
-        cells.append([row["case"], *sizes, _closed(row, "saved_bytes")])
-    return report.table(["Model", "stock", *_OTHERS, "Gap closed"], cells)
+        sizes = [row["timings"][who]["saved_bytes"] for who in ("stock", *_OTHERS)]
+        cells.append([row["case"], *(f"{size / 1e6:,.0f}" for size in sizes)])
+    return report.table(["Model", "stock", *_OTHERS], cells)
 
 
 def _plot(rows: list[dict[str, Any]], title: str) -> Figure:
@@ -82,7 +100,7 @@ def _plot(rows: list[dict[str, Any]], title: str) -> Figure:
 
 def run(arguments: Namespace) -> None:
     size = Size(timing.pick_device(arguments), arguments.preset == "smoke")
-    names = report.select(MODELS, arguments.only)
+    names = report.select(EVERY, arguments.only)
     report.make_folder(arguments.out)
     import_torchvision()
     hf.logging.set_verbosity_error()  # It lists the weights of each layer that was cut.
@@ -93,7 +111,7 @@ def run(arguments: Namespace) -> None:
         _measure(name, threads, size, _ROUNDS[arguments.preset])
         for threads, name in timing.settings(names, size.device, arguments.threads)
     ]
-    depth = f"Each model is cut to {size.depth} layers. " * bool(size.depth)
+    depth = f"Each model but timm's is cut to {size.depth} layers. " * bool(size.depth)
     sections = [
         "# Real models, forward and backward",
         f"{depth}Times are multiples of the stock step's, with 95% intervals: under 1 is faster. "
@@ -108,8 +126,12 @@ def run(arguments: Namespace) -> None:
             if size.device.type == "cpu"
             else size.device
         )
-        sections += [f"## {heading}", _times_table(group)]
+        sections.append(f"## {heading}")
+        for table, names in ((_times_table, [*MODELS]), (_paths_table, [*CASES])):
+            own = [row for row in group if row["case"] in names]
+            sections += [table(own)] if own else []
     sections += ["## MB saved for backward", _memory_table(groups[rows[0]["threads"]])]
     machine, data = report.environment(size.device), {"preset": arguments.preset, "rows": rows}
-    figure = _plot(group, f"{machine['hardware']}, {heading}")
+    shown = [row for row in group if row["case"] not in [*CASES][3:]] or group
+    figure = _plot(shown, f"{machine['hardware']}, {heading}")
     report.write(arguments.out, "models", machine, "\n\n".join(sections), data, figure)

@@ -34,7 +34,10 @@ try:
     from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
     from torch.nn.modules.conv import _ConvNd as AnyConv
     from torch.nn.modules.dropout import _DropoutNd as AnyDropout
+    from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 
+    _PROXY = torch._C._TorchDispatchModeKey.PROXY
+    _dispatch_mode = torch._C._get_dispatch_mode
     graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
     _interpreter_stack = torch._C._functorch.get_interpreter_stack
     _c10d = torch.distributed.distributed_c10d if torch.distributed.is_available() else None
@@ -71,6 +74,11 @@ WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module")
 def is_transforming() -> bool:
     """Whether ``torch.func`` or a forward-mode derivative is in force."""
     return _functorch_is_active() or forward_ad._current_level >= 0
+
+
+def is_making_graph() -> bool:
+    """Whether ``make_fx`` is recording."""
+    return _dispatch_mode(_PROXY) is not None
 
 
 def functorch_transforms() -> list[str]:

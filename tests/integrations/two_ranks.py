@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.flop_counter import FlopCounterMode
 
 import lbd
 from bench.vision import import_torchvision
@@ -376,6 +377,29 @@ def the_hugging_face_trainer():
         torch.testing.assert_close(weights, gradients(test_trainers.hf.Trainer)[0])
     assert len(rates) == 5
     assert all(torch.equal(*gathered(gradient)) for gradient in rates.values())
+
+
+@check(frozen={"tuned": False}, tuned={"tuned": True})
+def dropped_paths(tuned):
+    """Each rank keeps other examples, and at times none."""
+    import_torchvision()
+    import timm
+
+    block = timm.models.vision_transformer.Block(5, 1, drop_path=0.7)
+    lbd.convert(block, "learnable" if tuned else "frozen", learn="all" if tuned else None)
+    model, sizes = DistributedDataParallel(block), set()
+    held_out = [torch.ones(4, 2, 5)]
+    tuner = tuned and lbd.RateTuner(model, lambda x: model(x).sum((1, 2)), held_out, total_steps=9)
+    torch.manual_seed(dist.get_rank())
+    for x in batches(9, 3):
+        model.zero_grad()
+        with FlopCounterMode(display=False) as counter:
+            y = model(x[:, None])
+        y.square().sum().backward()
+        sizes.add(counter.get_total_flops())
+        assert all(torch.equal(*gathered(p.grad)) for p in block.parameters())
+        tuner and tuner.step()
+    assert len(sizes) > 1
 
 
 @check()

@@ -9,8 +9,11 @@ from torch import nn
 
 import lbd
 from bench.__main__ import main
-from bench.speed.real_models import MODELS
+from bench.speed import vision_models
+from bench.speed.models import EVERY
+from bench.speed.real_models import Size
 from lbd._speed import compare
+from tests.bench import datasets_on_disk
 
 
 def build():
@@ -63,8 +66,28 @@ def test_what_it_refuses():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "rows"), [("models", len(MODELS)), ("attention", 1)])
+@pytest.mark.parametrize(("name", "rows"), [("models", len(EVERY)), ("attention", 1)])
 def test_the_benchmarks_write_their_tables(name, rows, tmp_path):
     assert main([name, "--preset", "smoke", "--threads", "1", "--out", str(tmp_path)]) == 0
     assert len(json.loads((tmp_path / f"{name}.json").read_text())["rows"]) == rows
     assert "no dropout" in (tmp_path / f"{name}.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("case", [*vision_models.CASES.values()][:3], ids=lambda case: case.family)
+def test_the_peer_that_drops_a_fixed_count_is_the_same_model(case):
+    stock, loss = case(Size(torch.device("cpu"), True))
+    for module in stock.modules():
+        if hasattr(module, "drop_prob"):
+            module.drop_prob = 1e-20  # It keeps them all.
+        if getattr(module, "gamma", None) is not None:
+            nn.init.ones_(module.gamma)
+    vision_models.drop_a_fixed_count(peer := copy.deepcopy(stock))
+    torch.testing.assert_close(loss(peer), loss(stock))
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_benchmark_writes_its_table(tmp_path):
+    datasets_on_disk.cifar10(tmp_path, "binary")
+    options = "--data", str(tmp_path), "--out", str(tmp_path), "--threads", "1"
+    assert main(["finetune", "--preset", "smoke", *options]) == 0
+    assert len(json.loads((tmp_path / "finetune.json").read_text())["runs"]) == 2

@@ -63,6 +63,17 @@ def is_sdpa_function(function: object) -> bool:
     return getattr(function, "__module__", None) == "transformers.integrations.sdpa_attention"
 
 
+def records_nothing(module: Any, hook: Any) -> bool:
+    """Whether this is transformers' hook for attention's weights, on a module that has none.
+
+    A model keeps such hooks from the first time that it is asked for any inner output.
+    """
+    if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+        return False
+    fused = getattr(getattr(module, "config", None), "_attn_implementation", None) == "sdpa"
+    return fused and any(cell.cell_contents == "attentions" for cell in hook.__closure__ or ())
+
+
 def is_peft_tuner(module: object) -> bool:
     """Whether this is what ``get_peft_model`` puts round a model, and keeps as ``base_model``."""
     return is_instance(module, "peft.tuners.tuners_utils", "BaseTuner")

@@ -3,10 +3,13 @@
 import numbers
 import operator
 import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lbd._common.libraries import records_nothing
 
 NARROW = (torch.bfloat16, torch.float16)
 ROUTES = "_lbd_routes"  # The attribute of a module whose calls go to layers.
@@ -79,3 +82,24 @@ def forgive_missing(keys: list[str], missing_keys: list[str]) -> bool:
     if plain:
         missing_keys[:] = [key for key in missing_keys if key not in keys]
     return plain
+
+
+def is_watched(modules: Iterable[nn.Module]) -> bool:
+    """Whether a hook, or a replaced forward, would miss a call or be shown other tensors."""
+    for module in modules:
+        own = module.__dict__
+        if own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+            return True
+        hooks = own["_forward_hooks"]
+        if "forward" in own or (
+            hooks and not all(records_nothing(module, h) for h in hooks.values())
+        ):
+            return True
+    return False
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Mapping | tuple | list):
+        parts = value.values() if isinstance(value, Mapping) else value
+        return [x for part in parts for x in tensors_in(part)]
+    return [value] if isinstance(value, Tensor) else []

@@ -10,8 +10,12 @@ from torch import Tensor, nn
 from lbd_kernels import torch_private
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if is_distributed() else 1
 
 
 def is_sharded(tensor: object) -> bool:

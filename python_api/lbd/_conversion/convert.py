@@ -10,7 +10,7 @@ from lbd._common.libraries import adapter_owner
 from lbd._common.modules import check_number
 from lbd._conversion import edits, recipes
 from lbd._conversion.features import Input, default_width, per_feature_options
-from lbd._conversion.proof import prove
+from lbd._conversion.proof import prove, warm_up
 from lbd._conversion.report import ConversionReport
 from lbd._conversion.sites import FAMILIES, Site, open_sites
 from lbd._conversion.tree import Selector, Tree, join, place_of, selectors
@@ -343,7 +343,11 @@ def convert(
 
     with edits.all_or_nothing(model):
         converted |= {site.name: _describe(*install(site)) for site in chosen}
-        for name, note in recipes.finish(model).items():
+        notes = recipes.finish(model)
+        if example_inputs is not None:
+            warm_up(model, example_inputs)
+            notes = recipes.finish(model)
+        for name, note in notes.items():
             converted |= {name: f"{converted[name]}; {note}"} if name in converted else {}
         pretrained.wrap_methods(model)
     return ConversionReport(converted, skipped)

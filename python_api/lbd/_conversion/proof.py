@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lbd._common.modes import eagerly, modes
-from lbd._common.modules import all_modules
+from lbd._common.modules import all_modules, tensors_in
 from lbd._common.replay import refuse_lazy, traceless
 from lbd._conversion import edits
 from lbd._conversion.features import Input, input_feature_dim, output_feature_dim
@@ -25,21 +25,31 @@ from lbd._conversion.finding import FUNCTIONS
 from lbd._conversion.sites import Site, open_sites
 from lbd._conversion.tree import Tree
 from lbd._layers.bernoulli import BernoulliDropout
+from lbd._layers.drop_path import LearnableDropPath
 from lbd._layers.variational import VariationalLayer
 from lbd_kernels import torch_private
 
 _Install = Callable[[Site], nn.Module]
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Mapping | tuple | list):
-        parts = value.values() if isinstance(value, Mapping) else value
-        return [x for part in parts for x in _tensors(part)]
-    return [value] if isinstance(value, Tensor) else []
+# BatchNorm would refuse to train on one example, and lbd's layers would count features.
+_STILL = torch_private.AnyBatchNorm, BernoulliDropout, VariationalLayer
 
 
 def _copy(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
+
+
+def _arguments(example: Any) -> tuple[list[Any], dict[str, Any]]:
+    args, kwargs = ((), example) if isinstance(example, Mapping) else (example, {})
+    args = args if isinstance(args, tuple) else (args,)
+    return [*map(_copy, args)], {key: _copy(x) for key, x in kwargs.items()}
+
+
+def _undone(model: nn.Module) -> ExitStack:
+    stack = ExitStack()
+    stack.callback(edits.snapshot(model))
+    stack.callback(random.setstate, random.getstate())
+    stack.callback(np.random.set_state, np.random.get_state())
+    return stack
 
 
 class _Run(TorchFunctionMode):
@@ -54,10 +64,7 @@ class _Run(TorchFunctionMode):
         self.stock: dict[str, str] = {}  # The functions that dropped elsewhere, by module.
         self.error: Exception | None = None
         self._blocks, self._sites, self._outputs = [""], list[str](), list[Any]()
-        with ExitStack() as stack:
-            stack.callback(edits.snapshot(tree.modules[""]))
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
+        with _undone(tree.modules[""]):
             with edits.all_or_nothing(tree.modules[""]):
                 layers = {self._rehearse(tree, site, install) for site in sites}
             for module, (name, *_) in tree.names.items():
@@ -77,14 +84,11 @@ class _Run(TorchFunctionMode):
         return layer
 
     def _run(self, model: nn.Module, example: Any, layers: set[nn.Module]) -> None:
-        args, kwargs = ((), example) if isinstance(example, Mapping) else (example, {})
-        args = args if isinstance(args, tuple) else (args,)
-        # BatchNorm would refuse to train on one example, and lbd's layers would count features.
-        still = torch_private.AnyBatchNorm, BernoulliDropout, VariationalLayer
-        moving = {m: m in layers or not isinstance(m, still) for m in all_modules(model)}
+        moving = {m: m in layers or not isinstance(m, _STILL) for m in all_modules(model)}
         for flags in (moving, dict.fromkeys(moving, False)):
+            args, kwargs = _arguments(example)
             with traceless(list(flags)), modes(flags), eagerly(), self:
-                model(*map(_copy, args), **{key: _copy(x) for key, x in kwargs.items()})
+                model(*args, **kwargs)
 
     def _note_input(self, x: Any) -> None:
         if isinstance(x, Tensor) and not x.is_nested:
@@ -110,7 +114,7 @@ class _Run(TorchFunctionMode):
         return result
 
     def _note(self, values: Any) -> None:
-        own = [x for x in _tensors(values) if x.layout is torch.strided and not x.is_nested]
+        own = [x for x in tensors_in(values) if x.layout is torch.strided and not x.is_nested]
         sizes = [float(x.abs().float().sum()) for x in own if x.is_floating_point() > x.is_meta]
         self.events.append((self._blocks[-1], [x.shape for x in own], sizes))
 
@@ -162,3 +166,12 @@ def prove(tree: Tree, sites: list[Site], example: Any, install: _Install) -> _Ru
         if site.name not in ours.inputs:
             site.obstacle = "the model did not call it on the example inputs"
     return ours
+
+
+def warm_up(model: nn.Module, example: Any) -> None:
+    """Run the converted model once, so that the blocks which prove themselves at a call do so."""
+    modules, (args, kwargs) = all_modules(model), _arguments(example)
+    if paths := {m for m in modules if isinstance(m, LearnableDropPath) and m.keep_logit is None}:
+        flags = {m: m in paths or not isinstance(m, _STILL) for m in modules}
+        with _undone(model), traceless(modules), modes(flags), eagerly():
+            model(*args, **kwargs)

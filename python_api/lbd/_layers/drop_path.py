@@ -1,13 +1,31 @@
 """Stochastic depth (Huang et al. 2016)."""
 
 import functools
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lbd._common.modules import all_modules
 from lbd._layers.bernoulli import BernoulliDropout
+from lbd._layers.skipping import Paths, Verdicts, can_skip, rate_to_skip_at
 from lbd_kernels import Fused, torch_drops_examples, torch_private
+
+
+def _reach_of(function: Any) -> tuple[str, list[Any]]:
+    """Return a name for a function's code, and the values that it has besides its arguments."""
+    if isinstance(function, functools.partial):
+        name, values = _reach_of(function.func)
+        return name, [*values, *function.args, *function.keywords.values()]
+    if not isinstance(function, FunctionType | MethodType):
+        return "", [function]
+    code, scope = function.__code__, getattr(function, "__globals__", {})
+    values = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+    values += [scope[name] for name in code.co_names if name in scope]
+    values += [*(function.__defaults__ or ()), getattr(function, "__self__", None)]
+    return f"{code.co_filename}:{code.co_firstlineno}:{hash(code)}", values
 
 
 class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
@@ -36,6 +54,44 @@ class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(p, batch_dim=batch_dim, learn=learn, prior=prior, device=device)
+        self._verdicts = Verdicts()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_verdicts": Verdicts()})
+
+    def residual(self, branch: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Return ``x + self(branch(x))``, with ``branch`` run on the kept examples alone.
+
+        The first call tries the branch on a few examples, leaving no trace in its modules. It is
+        computed whole if it mixes examples, as BatchNorm does, or reads another tensor that has a
+        row for each. So it is under ``torch.compile``, if its modules have hooks, and while the
+        rate needs a gradient.
+
+        Example:
+            >>> block, x = torch.nn.Linear(4, 4), torch.randn(8, 4)
+            >>> LearnableDropPath(0.3, learn=False).residual(block, x).shape
+            torch.Size([8, 4])
+        """
+        if not callable(branch):
+            raise TypeError(
+                f"residual needs a module or a function, but got {type(branch).__name__}. Call it "
+                "as residual(branch, x). For an output that you have, call layer(y, residual=x)."
+            )
+
+        def run(paths: Paths, x: Tensor) -> Tensor:
+            x = paths.enter(self, x)
+            return paths.drop(self, branch(x), False) + x
+
+        if not torch.compiler.is_compiling() and rate_to_skip_at(self):
+            code, values = _reach_of(branch)
+            roots = [value for value in values if isinstance(value, nn.Module)]
+            parts = [all_modules(root) for root in roots]
+            # The block that holds this layer is running already, with any hooks that it has.
+            inner = [self, *(m for part in parts for m in part[self in part[1:] :])]
+            given = code, *(str(id(v)) if isinstance(v, nn.Module) else v for v in values)
+            if can_skip(self, run, x, [*inner, *roots], given, watched=inner, held=values):
+                return run(Paths(), x)
+        return x + self(branch(x))
 
     @property
     def drop_prob(self) -> Tensor:

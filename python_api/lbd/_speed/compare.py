@@ -6,7 +6,7 @@ import math
 import numbers
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 import numpy as np
@@ -120,6 +120,13 @@ def compare_speed(model: nn.Module, loss: _Loss, *, rounds: int = 15) -> SpeedRe
         >>> list(report.timings)
         ['stock', 'no dropout', 'frozen', 'learnable']
     """
+    return compare(model, loss, rounds, {})
+
+
+def compare(
+    model: nn.Module, loss: _Loss, rounds: int, peers: Mapping[str, Callable[[nn.Module], None]]
+) -> SpeedReport:
+    """Each peer changes a copy of the stock model, which then takes its turns too."""
     check_model("compare_speed", model)
     if not callable(loss):
         raise TypeError(
@@ -132,6 +139,8 @@ def compare_speed(model: nn.Module, loss: _Loss, *, rounds: int = 15) -> SpeedRe
     replay.refuse_lazy("compare_speed", model, modules)
     with replay.traceless(modules), torch.enable_grad():
         models, sites = _contenders(model)
+        for name, change in peers.items():
+            change(models.setdefault(name, _twin(models["stock"])))
         _require_the_copy(model, models["stock"], loss)
         steps = {name: _step(own, loss) for name, own in models.items()}
         devices = {parameter.device for parameter in model.parameters()}

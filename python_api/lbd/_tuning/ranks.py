@@ -9,13 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lbd._common.sharding import is_distributed
 from lbd_kernels import torch_private
 
 _FLAGS = ("require_backward_grad_sync", "require_forward_param_sync")
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 def is_ddp(module: nn.Module | None) -> bool:

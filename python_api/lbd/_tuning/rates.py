@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from lbd._common.sharding import is_sharded
 from lbd._common.stalls import THAW, warn_if_frozen
 from lbd._layers.bernoulli import BernoulliDropout
+from lbd._layers.gradient_block import GradientBlock
 from lbd._tuning import ranks
-from lbd._tuning.gradient_block import GradientBlock
 from lbd_kernels import torch_private
 
 

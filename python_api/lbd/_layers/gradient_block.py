@@ -8,11 +8,16 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from lbd._common.sharding import is_sharded
-from lbd._tuning.ranks import is_distributed
+from lbd._common.sharding import is_distributed, is_sharded
 
 # The ids of the logits in an update. A model may have an earlier tuner that is still alive.
 _lifted: set[int] = set()
+_blocks: "weakref.WeakValueDictionary[int, GradientBlock]" = weakref.WeakValueDictionary()
+
+
+def is_blocked(logit: Tensor) -> bool:
+    """Whether any gradient that the logit gets will be made zero."""
+    return id(logit) in _blocks and id(logit) not in _lifted
 
 
 class GradientBlock:
@@ -29,6 +34,7 @@ class GradientBlock:
             expected = logit.requires_grad and is_distributed() and not is_sharded(logit)
             hook = logit.requires_grad_(True).register_hook(partial(_zero, weakref.ref(self), i))
             weakref.finalize(self, hook.remove)
+            _blocks[id(logit)] = self
             logit.requires_grad_(expected).grad = None
 
     def undo(self) -> None:
