@@ -105,4 +105,7 @@ def run(arguments: Namespace) -> None:
         "\n\n"
     ) + report.table(["", "Accuracy by seed", "Mean ± sd", "NLL", "Seconds", "Ratio"], rows)
     result = {"preset": arguments.preset, "runs": runs}
-    report.write(arguments.out, "finetune", report.environment(device), text, result, None)
+    machine = report.environment(device)
+    report.write_text(
+        arguments.out, "finetune", machine, f"{text}\n\n{report.stamp(machine)}", result
+    )
