@@ -72,6 +72,11 @@ def results(model, x, seed=1):
     return y, torch.autograd.grad(y.sin().sum(), leaves, allow_unused=True)
 
 
+def seeded(function, *args, **kwargs):
+    torch.manual_seed(1)
+    return function(*args, **kwargs)
+
+
 def with_timms_masks(stock):
     for module in filter(is_path, stock.modules()):
         module.forward = timm.layers.DropPath(0.4).forward
@@ -112,10 +117,10 @@ def skips(model, x):
 
 def test_saved_memory_falls_with_the_rate(vit):
     _, model, x = vit
-    x = x.repeat(20, 1, 1, 1)
-    ours = _saved_bytes(model.blocks[1], lambda block: block(model.patch_embed(x).detach()))
-    model.blocks[1].drop_path1.p = model.blocks[1].drop_path2.p = 0
-    assert ours < 0.75 * _saved_bytes(model.blocks[1], lambda b: b(model.patch_embed(x).detach()))
+    block, h = model.blocks[1], model.patch_embed(x.repeat(20, 1, 1, 1)).detach()
+    ours = _saved_bytes(block, lambda block: block(h))
+    block.drop_path1.p = block.drop_path2.p = 0
+    assert ours < 0.7 * _saved_bytes(block, lambda block: block(h))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -132,7 +137,9 @@ def test_checkpointing_draws_the_same_mask_from_the_first_call(vit, reentrant):
 
 
 @pytest.mark.parametrize("name", ["timm/convnext_atto", "torchvision/convnext", "dinov2"])
-def test_under_autocast_and_channels_last(name):
+@pytest.mark.parametrize("long_row", [1, 10**9])
+def test_under_autocast_and_channels_last(name, long_row, monkeypatch):
+    monkeypatch.setattr(kept_rows, "_LONG_ROW", long_row)
     stock, x = build(name)
     stock.to(memory_format=torch.channels_last)
     lbd.convert(model := copy.deepcopy(stock), "frozen")
@@ -171,8 +178,8 @@ def test_a_mask_with_a_row_for_each_example_is_respected(vit):
     h = stock.patch_embed(x).detach()
     mask = torch.randn(BATCH, 1, h.shape[1], h.shape[1])
     assert skips(model.blocks[1], h)
-    y = model.blocks[1](h, attn_mask=mask)
-    assert y.shape == h.shape
+    found = [seeded(net.blocks[1], h, attn_mask=mask) for net in (model, stock)]
+    torch.testing.assert_close(*found)
     assert not skips(functools.partial(model.blocks[1], attn_mask=mask), h)
 
 
@@ -204,8 +211,9 @@ def test_a_branch_that_needs_the_batch_is_computed_whole_and_reported(part, reas
     stock.blocks[1].ls2 = part()
     report = lbd.convert(copy.deepcopy(stock), "frozen", example_inputs=x)
     assert reason in report.converted["blocks.1.drop_path2"].partition("computed whole")[2]
-    lbd.convert(stock, "frozen")
-    assert not skips(stock.blocks[1], stock.patch_embed(x))
+    lbd.convert(model := copy.deepcopy(stock), "frozen")
+    torch.testing.assert_close(results(model, x), results(stock, x), rtol=1e-3, atol=2e-4)
+    assert not skips(model.blocks[1], model.patch_embed(x))
 
 
 def test_batch_norm_is_reported_without_examples():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lbd._common.modules import all_modules
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.skipping import Paths, Verdicts, can_skip, rate_to_skip_at
-from lbd_kernels import Fused, torch_drops_examples, torch_private
+from lbd_kernels import Fused, chosen_backend, is_accelerated, torch_drops_examples, torch_private
 
 
 def _reach_of(function: Any) -> tuple[str, list[Any]]:
@@ -119,7 +119,9 @@ class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
     def _drop(self, x: Tensor, p: float, fused: Fused | None) -> Tensor:
         if not x.dim():
             raise ValueError("LearnableDropPath needs a batch, but got a scalar. Add a dimension.")
-        lost = fused is None and self._own_logit() is None and torch_drops_examples(x)
+        # A CPU's time goes on the product, which is the same in torch.
+        plain = fused is None and self._own_logit() is None
+        lost = plain and (torch_drops_examples(x) if is_accelerated(x) else not chosen_backend())
         if lost and (y := self._by_torch(x, p)) is not None:
             return y
         if fused is not None and fused.residual is not None:

@@ -1,7 +1,4 @@
-"""Taking some examples out of a batch, and adding a branch's output back to them.
-
-Each is the other's backward, so a skipped branch costs one sweep more than an addition, each way.
-"""
+"""Taking some examples out of a batch, and adding a branch's output back to them."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,93 +8,103 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-_LONG_ROW = 8192  # Elements. A CPU goes over longer rows a run at a time, without an index.
+from lbd_kernels import torch_private
+
+_LONG_ROW = 16384  # Elements. From here on, a CPU is quicker going over runs of rows.
+
+
+def _order(x: Tensor) -> list[int] | None:
+    """Return the dimensions in memory's order, examples first, or None if that is the usual one."""
+    if x.is_contiguous():
+        return None
+    strides = x.stride()
+    return [0, *sorted(range(1, x.dim()), key=lambda dim: -strides[dim])]
 
 
 class Rows:
     """The examples that a branch runs on. Any after the first ``live`` only fill up the batch."""
 
-    def __init__(self, indices: Sequence[int], live: int, batch: int, x: Tensor) -> None:
-        self.count, self.live, self.batch = len(indices), live, batch
-        self.index: Tensor | None = None
-        self.runs: list[tuple[int, int, int]] = []  # A start in the batch, in the part, a length.
-        if x.is_cpu and x.numel() >= _LONG_ROW * batch and live == len(indices):
-            for _, group in itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
-                run = list(group)
-                self.runs.append((run[0][1], run[0][0], len(run)))
-        else:
-            self.index = torch.tensor(indices, device="cpu").to(x.device, non_blocking=True)
+    def __init__(self, indices: Sequence[int], live: int, x: Tensor) -> None:
+        self.live, self.whole = live, x
+        self.index = torch.tensor(indices, device="cpu").to(x.device, non_blocking=True)
+
+    def take(self) -> Tensor:
+        x = self.whole
+        if (order := _order(x)) is None:
+            return x.index_select(0, self.index)
+        return x.permute(order).index_select(0, self.index).movedim([*range(x.dim())], order)
+
+    def put(self, part: Tensor, scale: float, like: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the batch with ``scale * part`` added to these rows, laid out as ``like``."""
+        x, index, order = self.whole, self.index, _order(like)
+        if self.live < len(index):
+            index, part = index[: self.live], part[: self.live]
+        if order is not None:
+            x, part = x.permute(order), part.permute(order)
+        y = x.to(dtype).contiguous().index_add(0, index, part.to(dtype), alpha=scale)
+        return y if order is None else y.movedim([*range(y.dim())], order)
 
 
-def _order(x: Tensor) -> list[int]:
-    """Return the dimensions in memory's order, such as channels last, with the examples first."""
-    strides = x.stride()
-    return [0, *sorted(range(1, x.dim()), key=lambda dim: -strides[dim])]
+class Runs(Rows):
+    """Both are one sweep, and each is the other's backward."""
 
+    def __init__(self, indices: Sequence[int], live: int, x: Tensor) -> None:
+        groups = itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0])
+        runs = [list(group) for _, group in groups]
+        # Each run's rows in the batch, and in the part.
+        self.runs = [[slice(run[0][i], run[-1][i] + 1) for i in (1, 0)] for run in runs]
+        self.whole = x
 
-def _empty(like: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
-    order = _order(like)
-    return torch.empty_permuted((rows, *like.shape[1:]), order, dtype=dtype, device=like.device)
-
-
-def _take(x: Tensor, rows: Rows, scale: float | None, dtype: torch.dtype) -> Tensor:
-    """With a scale, the rows that only fill up the batch are zeros."""
-    if rows.index is None:
-        part = _empty(x, rows.count, dtype)
-        for start, at, length in rows.runs:
-            torch.mul(x[start : start + length], scale or 1, out=part[at : at + length])
+    def take(self) -> Tensor:
+        self.whole, part = _take(self.whole, self.runs, 1.0, self.whole.dtype)
         return part
-    order = _order(x)
-    part = x.permute(order).index_select(0, rows.index).movedim([*range(x.dim())], order)
-    if scale is not None and rows.live < rows.count:
-        part[rows.live :] = 0
-    return (part if scale in (None, 1) else part.mul_(scale)).to(dtype)
+
+    def put(self, part: Tensor, scale: float, like: Tensor, dtype: torch.dtype) -> Tensor:
+        return _put(self.whole, part, self.runs, scale, _order(like), dtype)
 
 
-def _put(
-    x: Tensor, part: Tensor, rows: Rows, scale: float | None, like: Tensor, dtype: Any
-) -> Tensor:
-    y, done = _empty(like, rows.batch, dtype), 0
-    if rows.index is not None:
-        used = rows.count if scale is None else rows.live
-        return y.copy_(x).index_add_(0, rows.index[:used], part[:used].to(dtype), alpha=scale or 1)
-    for start, at, length in rows.runs:
-        if start > done:
-            y[done:start] = x[done:start]
-        done = start + length
-        torch.add(x[start:done], part[at : at + length], alpha=scale or 1, out=y[start:done])
-    if done < rows.batch:
-        y[done:] = x[done:]
-    return y
+def rows_of(indices: Sequence[int], live: int, x: Tensor) -> Rows:
+    long = x.is_cpu and x.numel() >= _LONG_ROW * len(x) and live == len(indices)
+    return (Runs if long else Rows)(indices, live, x)
 
 
-class Take(Function):
+def _empty(x: Tensor, rows: int, order: list[int] | None, dtype: torch.dtype) -> Tensor:
+    shape, order = (rows, *x.shape[1:]), order or [*range(x.dim())]
+    return torch.empty_permuted(shape, order, dtype=dtype, device=x.device)
+
+
+class _Take(Function):
     """Returns the batch too, so that backward gets both gradients and adds them in one sweep."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Rows, scale: float | None, dtype: Any) -> Any:
-        ctx.rest = rows, scale, x.dtype
-        return x.view_as(x), _take(x, rows, scale, dtype)
+    def forward(ctx: Any, x: Tensor, runs: Any, scale: float, dtype: torch.dtype) -> Any:
+        part = _empty(x, runs[-1][1].stop, _order(x), dtype)
+        ctx.rest = runs, scale, _order(x), x.dtype
+        for rows, own in runs:
+            torch.mul(x[rows], scale, out=part[own])
+        return x.view_as(x), part
 
     @staticmethod
     def backward(ctx: Any, whole: Tensor, part: Tensor) -> Any:
-        rows, scale, dtype = ctx.rest
-        return Put.apply(whole, part, rows, scale, False, dtype, None), None, None, None
+        return _Put.apply(whole, part, *ctx.rest), None, None, None
 
 
-class Put(Function):
-    """``x`` with ``scale * part`` added to those rows. It lies in memory as one of them does.
-
-    The last argument is None, or a parameter that is to get a gradient of zero.
-    """
-
+class _Put(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, part: Tensor, rows: Rows, scale: Any, *rest: Any) -> Tensor:
-        like_part, dtype, ctx.idle = rest
-        ctx.rest = rows, scale, part.dtype
-        return _put(x, part, rows, scale, part if like_part else x, dtype)
+    def forward(ctx: Any, x: Tensor, part: Tensor, runs: Any, scale: float, *form: Any) -> Tensor:
+        y, done, ctx.rest = _empty(x, len(x), *form), 0, (runs, scale, part.dtype)
+        for rows, own in runs:
+            if rows.start > done:
+                y[done : rows.start] = x[done : rows.start]
+            torch.add(x[rows], part[own], alpha=scale, out=y[rows])
+            done = rows.stop
+        if done < len(x):
+            y[done:] = x[done:]
+        return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        zero = torch.zeros_like(ctx.idle) if ctx.needs_input_grad[-1] else None
-        return *Take.apply(gradient, *ctx.rest), None, None, None, None, zero
+        return *_Take.apply(gradient, *ctx.rest), None, None, None, None
+
+
+_take, _put = torch_private.bare_apply(_Take), torch_private.bare_apply(_Put)

@@ -20,7 +20,7 @@ from lbd._common.replay import keeping_attributes, rng_states, traceless
 from lbd._layers import passes
 from lbd._layers.gradient_block import is_blocked
 from lbd._layers.host_rates import rate_on_host
-from lbd._layers.kept_rows import Put, Rows, Take
+from lbd._layers.kept_rows import Rows, rows_of
 from lbd_kernels import is_capturing, torch_private
 
 _MOST_KINDS = 256  # Of call, for each layer. Any further kind is computed whole.
@@ -66,9 +66,9 @@ class _Dropped:
 class Paths:
     """One call of a block. Each branch goes ``x = enter(layer, x)``, ``drop(layer, f(x)) + x``."""
 
-    _whole = _part = torch.empty(0)
-    _rows: Rows | None = None
-    _logit: Tensor | None = None  # DDP waits for its gradient, though a tuner makes that zero.
+    _part = torch.empty(0)
+    _rows: Rows | None = None  # None if all are kept.
+    _logit: Tensor | None = None
     _scale = 0.0
     _version: int | None = None
 
@@ -81,8 +81,8 @@ class Paths:
         spare = max(math.ceil(len(kept) / step), 1) * step - len(kept)
         return kept + [i for i, bit in enumerate(mask) if not bit][:spare], len(kept)
 
-    def _narrow(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return Take.apply(x, self._rows, None, x.dtype)
+    def _narrow(self, rows: Rows) -> Tensor:
+        return rows.take()
 
     def enter(self, layer: Any, x: Tensor) -> Tensor:
         self._scale = 0.0
@@ -90,8 +90,8 @@ class Paths:
             return x
         (indices, live), self._scale = self._choose(x, p), 1 / (1 - p)
         self._logit = layer._own_logit()
-        self._rows = None if live == len(x) else Rows(indices, live, len(x), x)
-        self._whole, self._part = (x, x) if self._rows is None else self._narrow(x)
+        self._rows = None if live == len(x) else rows_of(indices, live, x)
+        self._part = x if self._rows is None else self._narrow(self._rows)
         self._version = None if x.is_inference() else torch_private.version_of(self._part)
         return self._part
 
@@ -107,11 +107,14 @@ class Paths:
                 f"added to that input unchanged, but it gave {tuple(branch.shape)}. Call the layer "
                 "itself."
             )
-        if self._rows is None and not first and self._logit is None:
-            return torch.add(shortcut, branch, alpha=self._scale)
-        rows = self._rows or Rows(range(len(branch)), len(branch), len(branch), branch)
-        dtype = dtype or torch.result_type(branch, shortcut)
-        return Put.apply(self._whole, branch, rows, self._scale, first, dtype, self._logit)
+        if self._logit is not None and self._logit.requires_grad:
+            branch = branch + 0 * self._logit.to(branch.dtype)  # DDP waits for a tuned rate's too.
+        like, dtype = branch if first else shortcut, dtype or torch.result_type(branch, shortcut)
+        if self._rows is not None:
+            return self._rows.put(branch, self._scale, like, dtype)
+        if first and branch.stride() != shortcut.stride():  # A sum lies as its first term does.
+            return (branch * self._scale + shortcut).to(dtype)
+        return torch.add(shortcut, branch, alpha=self._scale).to(dtype)
 
 
 class _Trial(Paths):
@@ -123,12 +126,12 @@ class _Trial(Paths):
     def _choose(self, x: Tensor, p: float) -> tuple[list[int], int]:
         return [*range(0, len(x), 2)], (len(x) + 1) // 2
 
-    def _narrow(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _narrow(self, rows: Rows) -> Tensor:
         if not self.whole:
-            return super()._narrow(x)
-        poisoned = x.clone()
+            return rows.take()
+        poisoned = rows.whole.clone()
         poisoned[1::2] = torch.nan
-        return x, poisoned
+        return poisoned
 
     def add(self, branch: Tensor, shortcut: Tensor, first: bool, dtype: Any) -> Tensor:
         if self.whole and shortcut is self._part:
