@@ -33,6 +33,10 @@ TARGETS = (
         Target(f"Frozen: speed-up of a step of {name}", name, "lbd frozen", "stock", 1 / 1.02)
         for name in (*GROUPS[MODEL_STEPS], *GROUPS[COMPILED_STEPS])
     ),
+    *(
+        Target(f"Aim: speed-up of a step of {name}", name, "lbd frozen", "stock", 1 / share)
+        for name, share in ((headline.STEP_CASES[0], 0.85), (headline.STEP_CASES[2], 0.75))
+    ),
     Target("Frozen: share of a copy's bandwidth", LARGE, "lbd frozen", _COPY, 0.85),
     Target("Learned: share of a copy's bandwidth", LARGE, "lbd learned", _COPY, 0.85, 5 / 4),
     Target(f"Frozen: speed-up over {STOCK}", LARGE, "lbd frozen", STOCK, 1.15),

@@ -1,5 +1,7 @@
 """Variational dropout in as few eager PyTorch operations as we could write it."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,7 +24,9 @@ class Linear(nn.Linear):
         self.log_sigma2 = nn.Parameter(torch.full_like(self.weight, -10))
 
     def forward(self, input: Tensor) -> Tensor:
-        return sample(super().forward(input), F.linear(input.square(), self.log_sigma2.exp()))
+        own = self.log_sigma2  # On a CPU, exp() can be the slower.
+        sigma2 = own.mul(math.log2(math.e)).exp2_() if own.is_cpu else own.exp()
+        return sample(super().forward(input), F.linear(input.square(), sigma2))
 
 
 class Conv2d(nn.Conv2d):

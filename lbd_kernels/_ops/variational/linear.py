@@ -4,6 +4,7 @@ Composed of torch's operations and :func:`sample` it is ten nodes, with a tempor
 product in backward. This takes about a tenth off a step of LeNet-300-100.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -17,12 +18,17 @@ from lbd_kernels._runtime.routes import DIRECT, route
 from lbd_kernels._runtime.torch_private import bare_apply
 
 
+def _exp(x: Tensor) -> Tensor:
+    """On AMD's processors MKL's exp takes nearly three times as long as these two sweeps."""
+    return x.mul(math.log2(math.e)).exp2_() if x.is_cpu and x.itemsize == 4 else x.exp()
+
+
 class _Linear(Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, log_sigma2: Tensor, bias: Tensor | None
     ) -> Tensor:
-        mean, x2, sigma2 = F.linear(x, weight, bias), x * x, log_sigma2.exp()
+        mean, x2, sigma2 = F.linear(x, weight, bias), x * x, _exp(log_sigma2)
         variance = F.linear(x2, sigma2)
         ctx.plan = plan = plan_for(mean, variance)
         ctx.key = key = plan.draw_key()
