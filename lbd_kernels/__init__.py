@@ -18,6 +18,9 @@ from lbd_kernels._ops.dropout.stock import (
     without_noise,
 )
 from lbd_kernels._ops.dropout.tokens import Recipient, attach_gap, is_token
+from lbd_kernels._ops.lora.autograd import Adapter as LoraAdapter
+from lbd_kernels._ops.lora.prepare import is_left_to_torch as lora_is_left_to_torch
+from lbd_kernels._ops.lora.prepare import prepare as prepare_lora
 from lbd_kernels._ops.variational.form import KL_CONSTANTS, Constants, KlForm, SampleForm
 from lbd_kernels._ops.variational.kernels import KL, SAMPLE
 from lbd_kernels._ops.variational.kl import variational_kl

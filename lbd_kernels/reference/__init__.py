@@ -6,6 +6,7 @@ from lbd_kernels.reference.attention import (
     attention_uniforms,
 )
 from lbd_kernels.reference.bernoulli import dropout_backward, dropout_forward, keep_prob
+from lbd_kernels.reference.lora import lora_backward, lora_forward
 from lbd_kernels.reference.philox import normals, philox4x32, uniforms
 from lbd_kernels.reference.variational import (
     kl_backward,
@@ -23,6 +24,8 @@ __all__ = [
     "keep_prob",
     "kl_backward",
     "kl_forward",
+    "lora_backward",
+    "lora_forward",
     "normals",
     "philox4x32",
     "sample_backward",

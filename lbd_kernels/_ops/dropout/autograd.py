@@ -152,6 +152,15 @@ def masked_again(form: Form, key: Key, logit: Any, x: Tensor) -> Tensor:
     return _again((x, logit, key), form).masked()
 
 
+def gradients_again(
+    form: Form, operands: Any, wants_x: bool, wants_logit: bool, estimator: str
+) -> tuple[Tensor | None, Tensor | None]:
+    """For another op's node: the gradients of ``x`` and the logits, with nothing fused."""
+    grad_y, x, grad_token, logit, key = operands
+    request = form, None, (wants_x, wants_logit, False, estimator, grad_token is not None), None
+    return _gradients((grad_y, x, None, grad_token, logit, key), request)[:2]
+
+
 # These take ctx in forward: the setup_context form is much slower to call.
 class _Dropout(Function):
     @staticmethod

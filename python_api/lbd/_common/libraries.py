@@ -72,6 +72,11 @@ def is_peft_layer(module: nn.Module) -> bool:
     return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
 
 
+def is_lora_linear(module: nn.Module) -> bool:
+    """Whether this is peft's own LoRA layer for a product. Quantised layers have other classes."""
+    return type(module) is getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None)
+
+
 def adapter_dropouts(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
     """Yield the attribute, adapter and dropout of a peft layer. One at rate 0 is an Identity."""
     for attribute, held in module._modules.items() if is_peft_layer(module) else ():

@@ -17,6 +17,7 @@ from lbd._conversion import bytecode, routes
 from lbd._conversion.sites import Recipe
 from lbd._conversion.source import Source
 from lbd._conversion.tree import Tree
+from lbd_kernels import choose_backend, torch_private
 
 BLOCK = "_lbd_block"
 
@@ -95,7 +96,7 @@ def is_watched(modules: Iterable[nn.Module]) -> bool:
             return True
         if own["_backward_hooks"] or own["_backward_pre_hooks"]:
             return True
-    return False
+    return bool(torch_private.has_global_hooks())
 
 
 def agrees(block: Block, build: Callable[[], tuple[nn.Module, Sequence[Any]]]) -> bool:
@@ -113,7 +114,8 @@ def agrees(block: Block, build: Callable[[], tuple[nn.Module, Sequence[Any]]]) -
 
     if block.key is None:
         return False
-    with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False):
+    with lock, torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False):
+        chosen = choose_backend("reference")  # The user's choice may not run on a CPU.
         try:
             with torch.enable_grad(), torch.autocast("cpu", enabled=False):
                 torch.default_generator.manual_seed(0)
@@ -122,6 +124,8 @@ def agrees(block: Block, build: Callable[[], tuple[nn.Module, Sequence[Any]]]) -
                 torch.testing.assert_close(ours, stock, rtol=1e-3, atol=1e-4)
         except Exception:  # Another library's code, which may raise anything.
             return False
+        finally:
+            choose_backend(chosen)
     return True
 
 

@@ -6,6 +6,7 @@ the input. Such a layer works on a copy, until a whole step has shown that the i
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -68,7 +69,10 @@ def _overwrite(layer: Any, x: Tensor, y: Tensor) -> Tensor:
     return x
 
 
-def like_stock(layer: Any, x: Tensor, p: float, inplace: bool) -> Tensor:
+def like_stock(
+    layer: Any, x: Tensor, p: float, inplace: bool, drop: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """``drop`` stands in for the layer's own work."""
     source, watching = x, False
     if inplace:
         source = x.clone() if layer._saves_input() else x
@@ -79,7 +83,9 @@ def like_stock(layer: Any, x: Tensor, p: float, inplace: bool) -> Tensor:
         elif layer._saves_input():
             plain = type(x) is Tensor and not (x.is_inference() or torch_private.is_transforming())
             source, watching = (_copy(layer, x), True) if plain else (x, False)
-    y = layer._by_torch(source, p) if is_left_to_torch(source, layer._channel_masks) else None
+    y = None if drop is None else drop(source)
+    if y is None and is_left_to_torch(source, layer._channel_masks):
+        y = layer._by_torch(source, p)
     if y is None:
         y = layer._drop(source, p, None)
     if watching and y.requires_grad:

@@ -1,18 +1,29 @@
-"""A LoRA adapter's dropout and first product, which between them save no copy of their input."""
+"""A LoRA adapter's dropout, which saves no masked copy of its input.
 
+Where it can, it runs the whole LoRA layer as one node. Where peft's own forward runs, as for DoRA,
+a quantised layer or one with hooks, the dropout marks its output, and the first product then saves
+the dropout's input in its place.
+"""
+
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lbd._layers import passes
+from lbd._common.modules import NARROW, warn_narrowed
+from lbd._layers import habits, passes
 from lbd._layers.bernoulli import LearnableDropout
-from lbd_kernels import redrawing_linear
+from lbd._layers.rates import keep_logit_of
+from lbd_kernels import LoraAdapter, redrawing_linear
 
 
 class LoraDropout(LearnableDropout):
     """It marks its output with the call that made it."""
+
+    _was_watched = False  # Hooks kept its last forward pass from being one node.
+    _has_adapted = False
 
     def _expect_edits(self, hints: list[bool]) -> None:
         """Few models need a copy even at first: an adapter without dropout saves its input too."""
@@ -23,6 +34,37 @@ class LoraDropout(LearnableDropout):
 
     def _mask(self, *arguments: Any) -> Tensor:  # type: ignore[override]
         return passes.dropout(self, *arguments, mark=True)  # type: ignore[misc]
+
+    def _can_adapt(self) -> bool:
+        """Whether it is on, and does no more than mask at one rate."""
+        plain = self.num_features is None and self._activation is None and self.dim == -1
+        return self.training and 0 < self._p < 1 and plain and not self.inplace
+
+    def _adapt(self, x: Tensor, adapter: LoraAdapter) -> Tensor | None:
+        """Return the LoRA layer's output, or None to leave the call to peft."""
+        if self._own_logit() is not None and passes.is_extra():
+            drop = partial(self._drop, p=self._p, fused=None)
+            return None if torch.is_grad_enabled() else adapter.after(drop)
+        if not self._has_adapted:
+            self._has_adapted = True
+            if self._input_is_edited is False:  # It may have watched only peft's cast of the input.
+                self._copies_input, self._input_is_edited = True, None
+        if not self._copies_input:
+            return self._as_node(adapter, adapter.x)
+        return habits.like_stock(
+            self, x, self._p, False, lambda x: self._as_node(adapter, x.to(adapter.x.dtype))
+        )
+
+    def _as_node(self, adapter: LoraAdapter, x: Tensor) -> Tensor:
+        keep_logit = self._own_logit()
+        if keep_logit is None:
+            return passes.dropout(self, x, keep_logit_of(self._p), None, False, adapter=adapter)
+        if keep_logit.dtype in NARROW:
+            warn_narrowed("keep_logit", keep_logit)
+        y = passes.dropout(self, x, keep_logit, (), False, self._batch_dim, adapter=adapter)
+        if x.shape[-1] > self._width[0]:
+            self._set_width(x.shape[-1])
+        return y
 
 
 class LoraLinear(nn.Linear):

@@ -16,6 +16,7 @@ from lbd_kernels import (
     Fused,
     Key,
     Layout,
+    LoraAdapter,
     key_fingerprint,
     prepare_dropout,
     torch_private,
@@ -163,14 +164,18 @@ def dropout(
     batch_dim: int | None = 0,
     fused: Fused | None = None,
     mark: bool = False,
+    adapter: LoraAdapter | None = None,
 ) -> Tensor:
     """Mask ``x``. A frozen rate is a float with no shape, which the passes treat as any noise.
 
-    With ``mark``, :func:`take_mark` gets the call back from its output.
+    With ``mark``, :func:`take_mark` gets the call back from its output. With ``adapter``, the
+    result is that LoRA layer's output. The extra pass cannot take one with a learned rate.
     """
     current = None if logit_shape is None else state.current
     if current is None:
         call = prepare_dropout(x, keep_logit, logit_shape, channels, fused)
+        if adapter is not None:
+            return adapter.around(call).masked()
         return _marked(call.masked(), call) if mark and fused is None else call.masked()
 
     # A frozen rate keeps its mask in both passes, so it adds no noise to the difference of their
@@ -179,6 +184,7 @@ def dropout(
     batch_dim = None if hold else _resolve_batch_dim(layer, x, batch_dim)
     options = channels, fused, current.estimator, batch_dim or 0
     call = prepare_dropout(x, keep_logit, logit_shape, *options)
+    call = call if adapter is None else adapter.around(call)
     compiling, token, flips = torch.compiler.is_dynamo_compiling(), None, None
     if hold:
         y = call.masked()

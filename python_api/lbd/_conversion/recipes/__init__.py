@@ -10,7 +10,7 @@ from lbd._conversion.tree import Tree
 INSERTED, CALLS = torch_nn.Inserted(), Calls()
 VARIATIONAL = torch_nn.Variational({**torch_nn.PRODUCTS, **transformers.PRODUCTS})
 DROPOUT = peft.Adapters(), torch_nn.Layers(), timm.DropPaths(), torchvision.Depths(), CALLS
-BLOCKS: tuple[Recipe, ...] = ()
+BLOCKS: tuple[Recipe, ...] = (peft.LoraLayers(),)
 ALL = *DROPOUT, *BLOCKS, INSERTED, VARIATIONAL, transformers.Models(), diffusers.Models()
 
 
