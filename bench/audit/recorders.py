@@ -91,6 +91,7 @@ class _Compiler(Launcher):
         asm, steps = compiled.asm, self.fixed.get("ROWS", self.fixed.get("STEPS", 1))
         threads = compiled.metadata.num_warps * self.recorder.warp
         tile = self.fixed.get("ROWS", 0) * self.fixed.get("COLUMNS", [0])[0] // threads
+        tile = tile or self.fixed.get("HEIGHT", 0) * self.fixed.get("WIDTH", 0) // threads
         code = from_amdgcn(asm["amdgcn"]) if "amdgcn" in asm else _read_cubin(asm["cubin"])
         about = math.prod(self.grid) * threads, steps, True, compiled.metadata.shared, tile
         self.recorder.launches.append(Launch(compiled.name, code, *about))

@@ -120,12 +120,42 @@ def _vit(to: str) -> Any:
     return model
 
 
-def _lost(build: Callable[[str], Any], run: Callable[[Any], Tensor]) -> dict[str, Case]:
-    def step(to: str) -> Callable[[], object]:
-        leaves = list((model := build(to)).parameters())
-        return lambda: torch.autograd.grad(run(model).sum(), leaves)
+def _lora(to: str, rate: float = 0.1) -> Any:
+    """A Llama of 4 layers, with an adapter on each of its 28 products."""
+    import_torchvision()
+    import peft
 
-    return {"stock": Case(step("stock")), "frozen": Case(step("frozen"), most_time=1.05)}
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=4, use_cache=False)
+    adapters = peft.LoraConfig(r=8, lora_dropout=rate, target_modules="all-linear")
+    model = peft.get_peft_model(transformers.LlamaModel(config), adapters).train()
+    if to != "stock":
+        lbd.convert(model, to, adapters=True)
+    return model
+
+
+def _lora_output(model: Any) -> Tensor:
+    """It has enough rows that the adapters' gradients are added up from parts, as at real sizes."""
+    return model(torch.ones(130, 4, dtype=torch.int64)).last_hidden_state
+
+
+def _lora_steps() -> dict[str, Case]:
+    return {
+        "stock": Case(_step(_lora("stock"), _lora_output)),
+        "no dropout": Case(_step(_lora("stock", 0.0), _lora_output)),
+        "frozen": Case(_step(_lora("frozen"), _lora_output)),
+        "one pass": Case(_step(_lora("learnable"), _lora_output)),
+    }
+
+
+def _step(model: Any, run: Callable[[Any], Tensor]) -> Callable[[], object]:
+    leaves = [tensor for tensor in model.parameters() if tensor.requires_grad]
+    return lambda: torch.autograd.grad(run(model).sum(), leaves)
+
+
+def _lost(build: Callable[[str], Any], run: Callable[[Any], Tensor]) -> dict[str, Case]:
+    stock, frozen = (_step(build(to), run) for to in ("stock", "frozen"))
+    return {"stock": Case(stock), "frozen": Case(frozen, most_time=1.05)}
 
 
 def _steps() -> dict[str, Case]:
@@ -184,6 +214,10 @@ GROUPS: dict[str, Callable[[], dict[str, Case]]] = {
     f"a step of timm's ViT{_LOST}": partial(
         _lost, _vit, lambda model: model(torch.ones(1, 3, 32, 32))
     ),
+    f"a step of LoRA on a Llama{_LOST}": partial(
+        _lost, _lora, lambda model: model(torch.ones(3, 4, dtype=torch.int64)).last_hidden_state
+    ),
+    "a step of LoRA on a Llama": _lora_steps,
     "BERT-base KL": _kl,
 }
 

@@ -48,7 +48,7 @@ class Gpu(Backend):
         def timed(kernel):
             def call(first, *rest):
                 self.calls.append(tiling or entry.name)
-                self.pass_time(self.seconds.get(tiling, self.usual))
+                self.pass_time(self.seconds.get(entry.name, self.seconds.get(tiling, self.usual)))
                 return kernel(first + 1 if fault == "wrong" else first, *rest)
 
             return call

@@ -18,7 +18,7 @@ def test_the_counts(tmp_path):
         missing("Triton is not installed")
     assert main(["launches", "--preset", "smoke", "--out", str(tmp_path)]) == 0
     rows = json.loads((tmp_path / "launches.json").read_text())["rows"]
-    site, attention, step, *lost, kl = (
+    site, attention, step, *lost, lora, kl = (
         {row["case"]: row["launches"] for row in rows if row["group"] == group}
         for group in cases.GROUPS
     )
@@ -27,7 +27,8 @@ def test_the_counts(tmp_path):
     assert step["stock"] == step["no dropout"] + 2 * 26
     assert step["frozen"] == step["stock"] + 2 * 12  # The mask's kernel, and a second in backward.
     assert step["one pass"] == step["frozen"]
-    assert [own["frozen"] <= own["stock"] for own in lost] == [True] * 3
+    assert [own["frozen"] <= own["stock"] for own in lost] == [True] * 4
+    assert lora["frozen"] <= lora["one pass"] < lora["no dropout"] < lora["stock"]
     assert kl["one call"] < 8
     assert "These are not GPU timings" in (tmp_path / "launches.md").read_text(encoding="utf-8")
 

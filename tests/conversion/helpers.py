@@ -1,7 +1,11 @@
 """What the tests of conversion share."""
 
+import copy
+
 import torch
 from torch import nn
+
+from lbd._conversion.blocks import BLOCK
 
 X = torch.ones(3, 5)
 
@@ -38,3 +42,11 @@ def structure(model):
         (name, type(m), sorted(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks))
         for name, m in model.named_modules()
     ]
+
+
+def without_blocks(model):
+    """Return a copy that has the same layers, and runs each module's own forward."""
+    twin = copy.deepcopy(model)
+    for module in twin.modules():
+        vars(module).pop(BLOCK, None)
+    return twin

@@ -378,6 +378,29 @@ def the_hugging_face_trainer():
     assert all(torch.equal(*gathered(gradient)) for gradient in rates.values())
 
 
+@check(ddp={"sharded": None}, layers={"sharded": "first"}, children={"sharded": "first.base_layer"})
+def lora_layers(sharded):
+    import_torchvision()
+    from tests.integrations import test_lora_layers as lora
+
+    model, x = lora.converted(), batches(1, 8)[0].T.contiguous()
+    twin = lora.without_blocks(model)
+    lora.step(twin, x)
+    if sharded:
+        mesh, wrapped = init_device_mesh("cpu", (2,)), model
+        fully_shard(model.base_model.model.get_submodule(sharded), mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    else:
+        wrapped = DistributedDataParallel(model)
+    for _ in range(2):
+        lora.step(wrapped, x)
+        for ours, alone in zip(model.parameters(), twin.parameters(), strict=True):
+            if alone.requires_grad:
+                torch.testing.assert_close(whole(ours.grad), sum(gathered(alone.grad)) / 2)
+    assert model.second.lora_dropout["default"]._has_adapted
+    assert lora.dropout_of(model)._has_adapted == (sharded != "first.base_layer")
+
+
 @check()
 def lightning():
     from tests.integrations import test_trainers

@@ -64,16 +64,15 @@ def _composed_gradients(request: Any, operands: Any) -> tuple[Any, ...]:
     grad_y, x, logit, weight, a, b, _, grad_token = operands
     masks, flat, a, b = _factors(plan, x, a, b)
     grad_y = gate.densified(grad_y).reshape(-1, plan.form.outputs)
-    with torch.autocast(x.device.type, enabled=False):
-        masked = masked_again(masks, key, logit, flat)
-        grad_masked, grad_a, grad_b = through_products(grad_y.to(a.dtype), masked, a, b, scaling)
-        grad_x = grad_logit = None
-        if wants_x or wants_logit:
-            operands = grad_masked.view(x.shape), flat.view(x.shape), grad_token, logit, key
-            masks = masks._replace(layout=layout)
-            grad_x, grad_logit = gradients_again(masks, operands, wants_x, wants_logit, estimator)
-        if grad_x is not None:
-            grad_x = grad_x + (grad_y @ weight).view(x.shape)
+    masked = masked_again(masks, key, logit, flat)
+    grad_masked, grad_a, grad_b = through_products(grad_y.to(a.dtype), masked, a, b, scaling)
+    grad_x = grad_logit = None
+    if wants_x or wants_logit:
+        operands = grad_masked.view(x.shape), flat.view(x.shape), grad_token, logit, key
+        masks = masks._replace(layout=layout)
+        grad_x, grad_logit = gradients_again(masks, operands, wants_x, wants_logit, estimator)
+    if grad_x is not None:
+        grad_x = grad_x + (grad_y @ weight).view(x.shape)
     return grad_x, grad_logit, grad_a, grad_b
 
 
@@ -99,8 +98,11 @@ def _forward(ctx: Any, *given: Any) -> Tensor:
 def _backward(
     ctx: Any, grad_y: Any, grad_token: Tensor | None = None, has_token: bool = False
 ) -> tuple[Tensor | None, ...]:
-    x, weight, a, b, low = ctx.saved_tensors
     plan, key, scaling, logit, version, estimator, layout = ctx.call
+    if torch.is_autocast_enabled(plan.device_type):  # Forward has settled the dtypes.
+        with torch.autocast(plan.device_type, enabled=False):
+            return _backward(ctx, grad_y, grad_token, has_token)
+    x, weight, a, b, low = ctx.saved_tensors
     wants_x, wants_logit, wants_weight, wants_bias = ctx.needs_input_grad[:4]
     require_unchanged(logit, version)
     if has_token and grad_token is None:

@@ -1,8 +1,4 @@
-"""LoRA on a CPU, from dropout's C++ kernels and torch's products.
-
-A product with one narrow side is taken with that side first, and then transposed. At ranks of 8 and
-16 that was up to three times as fast in MKL.
-"""
+"""LoRA on a CPU, from dropout's C++ kernels and torch's products."""
 
 from typing import Any
 
@@ -15,6 +11,21 @@ from lbd_kernels._ops.lora.form import Form, Wanted
 from lbd_kernels._runtime.backend import Kernel
 from lbd_kernels._runtime.cpu import CpuBackend
 from lbd_kernels._runtime.keys import Key
+
+
+def _rank_first(form: Form) -> bool:
+    """Whether to take the narrow products with the rank as their rows, and transpose the results.
+
+    At rank 8 that was two to six times as fast in float32. At higher ranks the copy costs more.
+    """
+    return form.rank <= min(32 if form.product_dtype is torch.float32 else 8, form.rows // 2)
+
+
+def _product(left: Tensor, right: Tensor, out: Tensor) -> None:
+    if out.dtype is left.dtype:
+        torch.mm(left, right, out=out)
+    else:
+        out.copy_(left.mm(right))
 
 
 def _masker(backend: CpuBackend, form: Form) -> Any:
@@ -31,19 +42,23 @@ def _masker(backend: CpuBackend, form: Form) -> Any:
 def lora_forward(backend: CpuBackend, form: Form, draws: bool) -> Kernel:
     masked, dtype = _masker(backend, form), form.product_dtype
     casts, widens = form.adapter_dtype != dtype, form.dtype != dtype
+    rank_first = _rank_first(form)
 
     def kernel(key: Key, logit: Any, scaling: float, *tensors: Any) -> None:
         x, a, b, bias, low, y = tensors
         if casts:
             a, b = a.to(dtype), b.to(dtype)
-        torch.mul(a.mm((masked(key, logit, x) if draws else x).T).T, scaling, out=low)
-        wide = torch.empty_like(y, dtype=dtype) if widens else y
-        if bias is None:
-            torch.mm(low, b.T, out=wide)
+        x = masked(key, logit, x) if draws else x
+        if rank_first:
+            torch.mul(a.mm(x.t()).t(), scaling, out=low)
         else:
-            torch.addmm(bias.to(dtype), low, b.T, out=wide)
-        if widens:
-            y.copy_(wide)
+            low.addmm_(x, a.t(), beta=0, alpha=scaling)
+        if bias is None:
+            _product(low, b.t(), y)
+        elif widens:
+            y.copy_(bias.to(dtype).addmm(low, b.t()))
+        else:
+            torch.addmm(bias, low, b.t(), out=y)
 
     return kernel
 
@@ -51,6 +66,7 @@ def lora_forward(backend: CpuBackend, form: Form, draws: bool) -> Kernel:
 def lora_backward(backend: CpuBackend, form: Form, wanted: Wanted) -> Kernel:
     masked, dtype, masks = _masker(backend, form), form.product_dtype, form.dropout()
     casts, widens = form.adapter_dtype != dtype, form.dtype != dtype
+    rank_first = _rank_first(form)
     both = dropout_backward(backend, masks, dropout.Wanted(*wanted, False, "one-pass", False))
     back = masks._replace(dtype=dtype, output_dtype=form.dtype)
     mask_only = dropout_forward(backend, back, dropout.ORDINARY)
@@ -61,15 +77,16 @@ def lora_backward(backend: CpuBackend, form: Form, wanted: Wanted) -> Kernel:
             a, b = a.to(dtype), b.to(dtype)
         if widens:
             grad_y = grad_y.to(dtype)
-        grad_b.copy_(low.T.mm(grad_y).T)
-        grad_low = b.T.mm(grad_y.T).mul_(scaling)  # [rank, rows]
-        scratch = masked(key, logit, x)
-        if casts:
-            grad_a.copy_(grad_low.mm(scratch))
+        if rank_first:
+            grad_b.copy_(low.t().mm(grad_y).t())
+            grad_low = b.t().mm(grad_y.t()).mul_(scaling).t()
         else:
-            torch.mm(grad_low, scratch, out=grad_a)
+            _product(grad_y.t(), low, grad_b)
+            grad_low = torch.empty_like(low).addmm_(grad_y, b, beta=0, alpha=scaling)
+        scratch = masked(key, logit, x)
+        _product(grad_low.t(), scratch, grad_a)
         if wanted.x or wanted.logit:
-            torch.mm(grad_low.T, a, out=scratch)
+            torch.mm(grad_low, a, out=scratch)
         if wanted.logit:
             both(key, logit, scratch, x, None, None, None, None, grad_x, grad_logit, None)
         elif wanted.x:

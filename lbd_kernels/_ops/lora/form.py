@@ -6,6 +6,10 @@ import torch
 
 from lbd_kernels._ops.dropout.form import Form as DropoutForm
 from lbd_kernels._runtime.layout import make_layout
+from lbd_kernels._runtime.tiling import cdiv
+
+# On a GPU, a program walks down this many rows, and takes this much of the rank at a time.
+BAND, MOST_DEPTH = 512, 64
 
 
 class Form(NamedTuple):
@@ -19,6 +23,11 @@ class Form(NamedTuple):
     product_dtype: torch.dtype  # Of the factors in the adapter's products. Autocast narrows it.
     frozen: bool = False  # The logit comes as a float.
     bias: bool = False
+
+    @property
+    def summed_rows(self) -> int:
+        """The rows that give one share of a weight's gradient. Its size follows the rank."""
+        return BAND * cdiv(self.rank, MOST_DEPTH)
 
     def dropout(self) -> DropoutForm:
         """Return the form of the dropout that turns ``x`` into a factor."""

@@ -20,7 +20,8 @@ _SCALING = 0.75
 
 def _shrink(form: Form) -> Form:
     inputs, outputs = (139 if size % GROUP else 136 for size in (form.inputs, form.outputs))
-    return form._replace(rows=70, inputs=inputs, outputs=outputs)
+    rows = 70 if form.rows <= form.summed_rows else form.summed_rows + 6
+    return form._replace(rows=rows, inputs=inputs, outputs=outputs)
 
 
 def _shared(values: Values, form: Form, dtype: torch.dtype) -> list[Any]:

@@ -10,6 +10,8 @@ from lbd_kernels._runtime.ops import Op, Product, hollow
 from lbd_kernels._runtime.proof import KEY, Trial
 
 _WIDE, _NARROW = torch.float32, torch.bfloat16
+# About a sweep's. A thread that ran Philox for each element, and not for 8, would take over 60.
+_BUDGETS = {"down": 20, "across": 20, "up": 24}
 
 
 def _trials(backend: str, device: torch.device, dtype: torch.dtype) -> dict[str, list[Trial]]:
@@ -34,25 +36,29 @@ def _audit(
     dtypes: tuple[torch.dtype, torch.dtype, torch.dtype] = (_NARROW, _WIDE, _NARROW),
     learned: bool = False,
     always: bool = False,
-) -> Product:
+) -> dict[str, Product]:
     form = Form(*sizes, torch.device("meta"), *dtypes, not learned, learned)
     (rows, inputs, outputs, rank), logit = sizes, hollow(1) if learned else None
     x, y = hollow(rows, inputs, dtype=form.dtype), hollow(rows, outputs, dtype=form.dtype)
     a, b = (hollow(*shape, dtype=form.adapter_dtype) for shape in ((rank, inputs), (outputs, rank)))
     low = hollow(rows, rank, dtype=form.product_dtype)
 
-    def call(backend: Backend) -> None:
-        shared = KEY, logit if learned else 2.0, 2.0, x, a, b
+    shared = KEY, logit if learned else 2.0, 2.0, x, a, b
+
+    def forward(backend: Backend) -> None:
         backend.bind(FORWARD, form, True)(*shared, y[0] if form.bias else None, low, y)
+
+    def backward(backend: Backend) -> None:
         backend.bind(BACKWARD, form, Wanted(True, learned))(*shared, low, y, x, a, b, logit)
 
-    return Product(call, always=always)
+    budgets = _BUDGETS if always else {}
+    return {call.__name__: Product(call, budgets, always) for call in (forward, backward)}
 
 
 def _audits() -> dict[str, Product]:
     """Under autocast with a frozen rate, unless they say otherwise. A learned rate has a bias."""
     usual = 8192, 4096, 11008
-    return {
+    cases = {
         "rank 16": _audit((*usual, 16), always=True),
         "rank 8, learned rate": _audit((*usual, 8), learned=True),
         "rank 64, float16": _audit((*usual, 64), (torch.float16,) * 3),
@@ -62,6 +68,7 @@ def _audits() -> dict[str, Product]:
         "rank 3, odd sizes, learned rate": _audit((8191, 4099, 1001, 3), learned=True),
         "rank 16, over 2^31 elements": _audit((2**19 + 16, 4096, 4096, 16)),
     }
+    return {f"{name}, {way}": case for name, own in cases.items() for way, case in own.items()}
 
 
 def _contests(device: torch.device) -> list[LoraContest]:

@@ -9,7 +9,7 @@ from torch import Tensor, empty_like
 from lbd_kernels._ops.lora.form import Form, Wanted
 from lbd_kernels._ops.lora.kernels import BACKWARD, FORWARD
 from lbd_kernels._runtime import choice, gate
-from lbd_kernels._runtime.gate import admit, require_memory
+from lbd_kernels._runtime.gate import admit, has_memory, require_memory
 from lbd_kernels._runtime.keys import Key
 from lbd_kernels._runtime.layout import make_layout
 
@@ -22,7 +22,7 @@ class Plan:
             strides = make_layout(shape, [0] * len(shape)).strides
             return gate.Slot(name, shape, strides, dtype, form.device)
 
-        self.form = form
+        self.form, self.device_type = form, form.device.type
         self.x = slot("an adapter's input", form.dtype, *batch, form.inputs)
         self.masked = slot("an adapter's masked input", form.product_dtype, *self.x.shape)
         self.y = slot("the gradient of an adapter's output", form.dtype, *batch, form.outputs)
@@ -33,8 +33,16 @@ class Plan:
         self.logit = slot("keep_logit", torch.float32, 1)
         self._forward = functools.cache(lambda draws: choice.bind(chosen, FORWARD, form, draws))
         self._backward = functools.cache(
-            lambda *wanted: choice.bind(chosen, BACKWARD, form._replace(bias=False), Wanted(*wanted))
+            lambda *wanted: choice.bind(
+                chosen, BACKWARD, form._replace(bias=False), Wanted(*wanted)
+            )
         )
+
+    @staticmethod
+    def _check(weight: Tensor) -> None:
+        """Only torch's product reads the base layer's weight, so any strides will do."""
+        if not has_memory(weight, weight.nbytes):
+            require_memory(weight, "the base layer's weight")
 
     def forward(
         self, key: Key, scaling: float, operands: Any, masked: Tensor | None = None
@@ -43,12 +51,12 @@ class Plan:
         (x, logit, weight, bias, a, b), rows = operands, self.form.rows
         x, a, b = admit(x, self.x).view(rows, -1), admit(a, self.a), admit(b, self.b)
         bias = None if bias is None else admit(bias, self.bias)
-        require_memory(weight, "the base layer's weight")
+        self._check(weight)
         y, low = x.new_empty(self.y.shape), x.new_empty(self.low.shape, dtype=self.low.dtype)
         source = x if masked is None else admit(masked, self.masked).view(rows, -1)
         flat = y.view(rows, -1)  # The caller may edit y, which so must be no view.
         self._forward(masked is None)(key, logit, scaling, source, a, b, bias, low, flat)
-        flat.addmm_(x, weight.T)
+        flat.addmm_(x, weight.t())
         return y, low
 
     def backward(
@@ -59,7 +67,7 @@ class Plan:
         grad_y, x = admit(grad_y, self.y).view(rows, -1), admit(x, self.x).view(rows, -1)
         a, b, low = admit(a, self.a), admit(b, self.b), admit(low, self.low)
         logit = logit if self.form.frozen else admit(logit, self.logit)
-        require_memory(weight, "the base layer's weight")
+        self._check(weight)
         grad_x = empty_like(x) if wants_x else None
         grad_a, grad_b = empty_like(a), empty_like(b)
         grad_logit = empty_like(logit) if wants_logit else None
@@ -67,5 +75,5 @@ class Plan:
             key, logit, scaling, x, a, b, low, grad_y, grad_x, grad_a, grad_b, grad_logit
         )
         if grad_x is not None:
-            grad_x = grad_x.addmm_(grad_y, weight.to(x.dtype)).view(self.x.shape)
+            grad_x = grad_x.addmm_(grad_y, weight).view(self.x.shape)
         return grad_x, grad_logit, grad_a, grad_b

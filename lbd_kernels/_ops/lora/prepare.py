@@ -55,7 +55,7 @@ def _call(x: Tensor, a: Tensor, b: Tensor, frozen: bool) -> tuple[Any, ...]:
 
 def is_left_to_torch(x: Tensor, a: Tensor, b: Tensor, frozen: bool) -> bool:
     """A quick "no" to :func:`prepare`, from an earlier call."""
-    return len(left_to_torch) > 0 and _call(x, a, b, frozen) in left_to_torch
+    return len(left_to_torch) > 0 and not x.is_nested and _call(x, a, b, frozen) in left_to_torch
 
 
 def prepare(
@@ -81,7 +81,9 @@ def prepare(
     if is_transforming() or torch.jit.is_tracing() or not x.is_contiguous():
         return None
     autocast = _autocast(x)
-    found = plan_for(choice.chosen, autocast, frozen, *[(t.shape, t.dtype, t.device) for t in tensors])
+    found = plan_for(
+        choice.chosen, autocast, frozen, *[(t.shape, t.dtype, t.device) for t in tensors]
+    )
     if found is None:
         return None
     plan, contest = found
@@ -89,5 +91,9 @@ def prepare(
         race.leave_to_torch(_call(x, a, b, frozen))
         return None
     if autocast:
-        x, weight, bias = x.to(autocast), weight.to(autocast), bias if bias is None else bias.to(autocast)
+        x, weight, bias = (
+            x.to(autocast),
+            weight.to(autocast),
+            bias if bias is None else bias.to(autocast),
+        )
     return Adapter(plan, x, (weight, bias, a, b), scaling)

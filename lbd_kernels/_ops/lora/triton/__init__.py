@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lbd_kernels._ops.lora.form import Form, Wanted
+from lbd_kernels._ops.lora.form import BAND, MOST_DEPTH, Form, Wanted
 from lbd_kernels._ops.lora.triton.products import across_kernel, down_kernel, up_kernel
 from lbd_kernels._runtime.backend import Kernel
 from lbd_kernels._runtime.keys import Key
@@ -14,18 +14,17 @@ from lbd_kernels._runtime.triton.backend import TritonBackend, index_type
 from lbd_kernels._runtime.triton.launcher import Launcher, stream_getter
 from lbd_kernels._runtime.workspace import workspace
 
-_BAND = 512  # The rows that one program walks down.
-
 
 def _launcher(
     backend: TritonBackend, kernel: Any, form: Form, of_input: bool, masks: bool
 ) -> Launcher:
     """The wide operand is as wide as the input, and meets ``a``, or else it meets ``b``."""
     size = form.inputs if of_input else form.outputs
-    unit, depth = 1 if size % GROUP else GROUP, min(max(power_of_two(form.rank), 16), 64)
+    unit, depth = 1 if size % GROUP else GROUP, min(max(power_of_two(form.rank), 16), MOST_DEPTH)
     height, width = (64, 64) if unit == GROUP and form.product_dtype.itemsize == 2 else (32, 32)
-    steps = cdiv(min(form.rows, _BAND), height)
-    columns, bands, depths = cdiv(size, width), cdiv(form.rows, _BAND), cdiv(form.rank, depth)
+    band = form.summed_rows if kernel is across_kernel else BAND
+    steps = cdiv(min(form.rows, band), height)
+    columns, bands, depths = cdiv(size, width), cdiv(form.rows, band), cdiv(form.rank, depth)
     grids = {
         down_kernel: (cdiv(form.rows, height), depths, 1),
         up_kernel: (columns * bands, 1, 1),
@@ -46,7 +45,7 @@ def _launcher(
         HEIGHT=height,
         WIDTH=width,
         DEPTH=depth,
-        INDEX=index_type((form.rows + _BAND) * (max(size, form.rank) + width)),
+        INDEX=index_type((form.rows + band) * (max(size, form.rank) + width)),
     )
 
 

@@ -21,7 +21,9 @@ _UNSPECIALISED = ["key", "device_key", "rates", "scaling", "total", "rows", "uni
 
 
 @triton.jit
-def _noise(key: tl.tensor, device_key: tl.tensor, rates: tl.tensor, boundaries: tl.tensor) -> tl.tuple:
+def _noise(
+    key: tl.tensor, device_key: tl.tensor, rates: tl.tensor, boundaries: tl.tensor
+) -> tl.tuple:
     keep, scale = load_keep(rates, boundaries, 0, False)
     return load_key(key, device_key), keep, scale
 

@@ -163,7 +163,9 @@ class LoraLayers(blocks.Blocks):
         self, tree: Tree, name: str, module: Any
     ) -> tuple[blocks.Block | None, dict[str, str]]:
         dropouts = adapter_dropouts(module) if libraries.is_lora_linear(module) else ()
-        sites = [join(name, f"{k}.{adapter}") for k, adapter, m in dropouts if type(m) is LoraDropout]
+        sites = [
+            join(name, f"{k}.{adapter}") for k, adapter, m in dropouts if type(m) is LoraDropout
+        ]
         if not sites:
             return None, {}
         if (block := LoraBlock(type(module))).key is not None:
