@@ -62,6 +62,7 @@ def _audits() -> dict[str, Product]:
         "rank 16": _audit((*usual, 16), always=True),
         "rank 8, learned rate": _audit((*usual, 8), learned=True),
         "rank 64, float16": _audit((*usual, 64), (torch.float16,) * 3),
+        "rank 128": _audit((*usual, 128)),
         "rank 256, learned rate": _audit((*usual, 256), learned=True),
         "rank 16, float32 products": _audit((*usual, 16), (_NARROW, _WIDE, _WIDE)),
         "rank 64, float32, learned rate": _audit((*usual, 64), (_WIDE,) * 3, learned=True),

@@ -22,6 +22,8 @@ def _launcher(
     size = form.inputs if of_input else form.outputs
     unit, depth = 1 if size % GROUP else GROUP, min(max(power_of_two(form.rank), 16), MOST_DEPTH)
     height, width = (64, 64) if unit == GROUP and form.product_dtype.itemsize == 2 else (32, 32)
+    if kernel is up_kernel and masks and not form.frozen:  # It holds a tile of the input too.
+        height = 32
     band = form.summed_rows if kernel is across_kernel else BAND
     steps = cdiv(min(form.rows, band), height)
     columns, bands, depths = cdiv(size, width), cdiv(form.rows, band), cdiv(form.rank, depth)
@@ -38,7 +40,7 @@ def _launcher(
         boundaries=workspace(form.device).boundaries if masks and not form.frozen else None,
         rows=form.rows,
         units=size // unit,
-        **({} if kernel is down_kernel else {"steps": steps}),
+        **({} if kernel is down_kernel else {"tiles_down": steps}),
         UNIT=unit,
         RANK=form.rank,
         TURNED=of_input,

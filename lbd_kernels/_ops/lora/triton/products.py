@@ -13,11 +13,11 @@ A tile is ``HEIGHT`` by ``WIDTH``, and the rank is taken ``DEPTH`` at a time.
 import triton
 import triton.language as tl
 
-from lbd_kernels._ops.attention.triton.parts import dot
+from lbd_kernels._ops.attention.triton.parts import dot, steps
 from lbd_kernels._ops.dropout.triton.formulas import ONE_PASS, logit_gradient, mask, store_grid_sum
-from lbd_kernels._runtime.triton.noise import load_keep, load_key, uniform
+from lbd_kernels._runtime.triton.noise import load_keep, load_key, philox, uniform, unit_interval
 
-_UNSPECIALISED = ["key", "device_key", "rates", "scaling", "total", "rows", "units", "steps"]
+_UNSPECIALISED = ["key", "device_key", "rates", "scaling", "total", "rows", "units", "tiles_down"]
 
 
 @triton.jit
@@ -40,9 +40,10 @@ def _mask(
     """Return the mask of a tile, whose columns start at `first`."""
     seed, keep, scale = noise
     unit = row[:, None] * units + first // UNIT + tl.arange(0, WIDTH // UNIT)[None, :]
-    if UNIT == 8:
-        u = uniform(seed, unit[:, :, None], tl.arange(0, 8)[None, None, :])
-        u = tl.reshape(u, (row.shape[0], WIDTH))
+    if UNIT == 8:  # As `uniform`. Given that, Triton 3.6 runs Philox again in a product's layout.
+        w0, w1, w2, w3 = philox(seed, unit)
+        words = tl.interleave(tl.interleave(w0, w2), tl.interleave(w1, w3))
+        u = unit_interval(tl.interleave(words & 0xFFFF, words >> 16))
     else:
         u = uniform(seed, unit >> 3, unit & 7)
     return mask(u, keep, scale)
@@ -108,7 +109,7 @@ def down_kernel(
     if rates is not None:
         noise = _noise(key, device_key, rates, boundaries)
     sums = tl.zeros((HEIGHT, DEPTH), tl.float32)
-    for first in range(0, width, WIDTH):
+    for first in steps(0, width, WIDTH):
         column = first + tl.arange(0, WIDTH)
         x = _load(wide, row, column, rows, width)
         if rates is not None:
@@ -134,7 +135,7 @@ def up_kernel(
     boundaries: tl.tensor,
     rows: tl.tensor,
     units: tl.tensor,
-    steps: tl.tensor,
+    tiles_down: tl.tensor,
     UNIT: tl.constexpr,
     RANK: tl.constexpr,
     TURNED: tl.constexpr,
@@ -143,7 +144,7 @@ def up_kernel(
     DEPTH: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """A program walks down `steps` tiles. With `total`, it sums the logit's one-pass gradient."""
+    """A program walks down a band of rows. With `total`, it sums the logit's one-pass gradient."""
     width = units * UNIT
     tiles = tl.cdiv(width, WIDTH)
     band, first = (tl.program_id(0) // tiles).to(INDEX), tl.program_id(0) % tiles * WIDTH
@@ -151,8 +152,8 @@ def up_kernel(
     if rates is not None:
         noise = _noise(key, device_key, rates, boundaries)
     sums = tl.zeros((HEIGHT,), tl.float32)
-    for step in range(steps):
-        row = (band * steps + step) * HEIGHT + tl.arange(0, HEIGHT)
+    for step in steps(0, tiles_down, 1):
+        row = (band * tiles_down + step) * HEIGHT + tl.arange(0, HEIGHT)
         y = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for start in range(0, RANK, DEPTH):
             r = start + tl.arange(0, DEPTH)
@@ -184,7 +185,7 @@ def across_kernel(
     boundaries: tl.tensor,
     rows: tl.tensor,
     units: tl.tensor,
-    steps: tl.tensor,
+    tiles_down: tl.tensor,
     UNIT: tl.constexpr,
     RANK: tl.constexpr,
     TURNED: tl.constexpr,
@@ -193,14 +194,14 @@ def across_kernel(
     DEPTH: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Each band of `steps` tiles writes its own share: atomic sums would depend on scheduling."""
+    """Each band of rows writes its own share: atomic sums would depend on scheduling."""
     first, band, width = tl.program_id(0) * WIDTH, tl.program_id(1).to(INDEX), units * UNIT
     column, r = first + tl.arange(0, WIDTH), tl.program_id(2) * DEPTH + tl.arange(0, DEPTH)
     if rates is not None:
         noise = _noise(key, device_key, rates, boundaries)
     sums = tl.zeros((WIDTH, DEPTH), tl.float32)
-    for step in range(steps):
-        row = (band * steps + step) * HEIGHT + tl.arange(0, HEIGHT)
+    for step in steps(0, tiles_down, 1):
+        row = (band * tiles_down + step) * HEIGHT + tl.arange(0, HEIGHT)
         x = _load(wide, row, column, rows, width)
         if rates is not None:
             x = x.to(tl.float32) * _mask(noise, row, first, units, UNIT, WIDTH)
