@@ -15,6 +15,7 @@ def lora_forward(
     """Return ``low = scaling * dropout(x) @ a.T``, and the adapter's output ``low @ b.T``.
 
     Example:
+        >>> import torch
         >>> a, b, u = torch.ones(1, 2), torch.ones(3, 1), torch.tensor([[0.1, 0.9]])
         >>> lora_forward(torch.ones(1, 2), a, b, torch.zeros(1), u, scaling=2.0)[1]
         tensor([[4., 4., 4.]])
