@@ -34,6 +34,7 @@ try:
     from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
     from torch.nn.modules.conv import _ConvNd as AnyConv
     from torch.nn.modules.dropout import _DropoutNd as AnyDropout
+    from torch.nn.modules.module import _has_any_global_hook as has_global_hooks
     from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 
     _PROXY = torch._C._TorchDispatchModeKey.PROXY

@@ -160,6 +160,16 @@ def test_a_hook_sees_the_whole_batch_once(vit):
     assert seen == [BATCH] * 12
 
 
+def test_a_recomputation_does_as_its_forward_pass_did_though_a_hook_has_gone(vit):
+    stock, model, x = vit
+    found = []
+    for net in (stock, model):
+        with net.blocks[1].mlp.register_forward_hook(lambda *_: None):
+            y = seeded(checkpoint, net, x, use_reentrant=False)
+        found.append(torch.autograd.grad(y.sin().sum(), [*net.parameters()]))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=2e-4)
+
+
 def test_transformers_inner_outputs_are_whole():
     model, x = build("dinov2")
     lbd.convert(model, "frozen")

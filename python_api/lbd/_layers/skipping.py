@@ -33,6 +33,7 @@ class Verdicts(dict[object, str | None]):
     """For each kind of call, why its branch cannot skip. A copy or a pickle finds out again."""
 
     met_arm = False
+    was_watched = False  # In the last forward pass. Hooks may have gone by its recomputation.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Verdicts, ()
@@ -248,7 +249,9 @@ def can_skip(
         # arm_loss credits each example's loss to the rows of a learned mask.
         logits = (m._parameters.get("keep_logit") for m in modules)
         verdicts.met_arm = any(logit is not None and logit.requires_grad for logit in logits)
-    if verdicts.met_arm or is_watched(watched):
+    if not torch_private.in_backward():
+        verdicts.was_watched = is_watched(watched)
+    if verdicts.met_arm or verdicts.was_watched:
         return False
     try:
         kind = x.dim(), _kind(given, len(x)), *[(type(m), m.training) for m in modules]
