@@ -130,9 +130,11 @@ class Residuals(Blocks):
         for own, layer in layers.items() if not isinstance(module, nn.Sequential) else ():
             if why := _objection(module, own, layers):
                 note = f"its branch is computed whole, because {why}"
-            elif layer.keep_logit is None:
-                skips, note = True, "its branch skips dropped examples"
             else:
-                skips, note = True, "its branch skips dropped examples while a tuner has the rate"
+                skips, note = True, "its branch skips dropped examples"
+                if layer.keep_logit is not None:
+                    note += " while a tuner has the rate"
+                if not any(other._verdicts for other in layers.values()):
+                    note += ", if it passes a check at its first call"
             notes[join(name, own)] = note
         return SkipsDroppedPaths(type(module)) if skips else None, notes
