@@ -76,6 +76,13 @@ class Call {
   ParallelFor parallel_for_;
 };
 
+// A frozen rate's logit is a float, in place of an address. It is then put in `fixed`.
+const float* logits_at(PyObject* logits, float& fixed) {
+  if (!PyFloat_Check(logits)) return static_cast<float*>(PyLong_AsVoidPtr(logits));
+  fixed = float(PyFloat_AsDouble(logits));
+  return &fixed;
+}
+
 // The arguments that lead a dropout call, in their order. They are the same for a whole form.
 struct DropoutForm {
   explicit DropoutForm(Arguments& a)
@@ -85,12 +92,11 @@ struct DropoutForm {
         output_dtype(a.dtype()),
         fused{Activation(a.integer()), nullptr, a.integer(), a.integer(), nullptr} {}
 
-  // Calls body(executor, noise). A frozen rate's logit is a float, in place of an address.
+  // Calls body(executor, noise).
   template <class Body>
   PyObject* run(uint64_t key, PyObject* logits, Body body) const {
-    const bool frozen = PyFloat_Check(logits);
-    const float fixed_logit = frozen ? float(PyFloat_AsDouble(logits)) : 0.0f;
-    const float* keep_logit = frozen ? &fixed_logit : static_cast<float*>(PyLong_AsVoidPtr(logits));
+    float fixed_logit;
+    const float* keep_logit = logits_at(logits, fixed_logit);
     return call.run(layout.numel, [&](const Executor& executor) {
       const std::vector<float> keep = keep_probs(keep_logit, layout.features);
       body(executor, Noise{key, keep.data()});
@@ -192,6 +198,34 @@ PyObject* attention(PyObject*, PyObject* const* items, Py_ssize_t count) {
   return call.run(scores, [&](const Executor& executor) { operation(executor, job); });
 }
 
+template <bool kBackward>
+PyObject* add_norm(PyObject*, PyObject* const* items, Py_ssize_t count) {
+  Arguments a(items, count);
+  const Call call(a);
+  AddNorm job{a.integer(), a.integer(), a.integer(),      a.dtype(),
+              a.dtype(),   a.dtype(),   a.integer() != 0, a.real()};
+  NormVectors vectors{{a.dtype()}, {a.dtype()}, {a.dtype()}};
+  job.key = a.key();
+  float fixed_logit;
+  const float* keep_logit = logits_at(a.object(), fixed_logit);
+  job.x = a.address<void>();
+  job.residual = a.address<void>();
+  job.sum = a.address<void>();
+  job.y = a.address<void>();
+  for (NormVector& vector : vectors) vector.values = a.address<void>();
+  float* grad_logit = nullptr;
+  if (kBackward) {
+    job.grad_x = a.address<void>();
+    grad_logit = a.address<float>();
+    for (NormVector& vector : vectors) vector.gradient = a.address<void>();
+  }
+  return call.run(job.rows * job.width, [&](const Executor& executor) {
+    job.keep = keep_probs(keep_logit, 1)[0];
+    if (kBackward) return add_norm_backward(executor, job, vectors, grad_logit);
+    add_norm_forward(executor, job, vectors);
+  });
+}
+
 PyObject* instruction_sets(PyObject*, PyObject*) {
   PyObject* numbers = PyDict_New();
   for (int i = 0; numbers && i < kInstructionSetCount; ++i) {
@@ -218,6 +252,8 @@ PyMethodDef methods[] = {
     {"variational_kl", fast(variational_kl), METH_FASTCALL, nullptr},
     {"attention_forward", fast(attention<attention_forward>), METH_FASTCALL, nullptr},
     {"attention_backward", fast(attention<attention_backward>), METH_FASTCALL, nullptr},
+    {"add_norm_forward", fast(add_norm<false>), METH_FASTCALL, nullptr},
+    {"add_norm_backward", fast(add_norm<true>), METH_FASTCALL, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS,
      "This processor's instruction sets, fastest first, each with the number that selects it."},
     {nullptr, nullptr, 0, nullptr},

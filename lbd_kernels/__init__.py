@@ -3,6 +3,8 @@
 This is the op table: all that ``lbd`` may use. It changes freely between releases.
 """
 
+from lbd_kernels._ops.add_norm.form import Norm
+from lbd_kernels._ops.add_norm.prepare import add_norm
 from lbd_kernels._ops.attention.prepare import attention, fused_attention
 from lbd_kernels._ops.attention.stock import through_torch
 from lbd_kernels._ops.dropout.call import Call as DropoutCall

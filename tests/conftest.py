@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from bench.vision import import_torchvision
+from lbd_kernels._ops.add_norm import plan as norm_plan
 from lbd_kernels._ops.dropout import plan
 from lbd_kernels._ops.variational import sampling
 from lbd_kernels._runtime import choice
@@ -48,6 +49,7 @@ def forget_plans():
     """A plan holds a backend's kernels, and tests swap backends."""
     for cache in (plan.plan_for, plan.plan_of, sampling._cached_plan, choice.bind):
         cache.cache_clear()
+    norm_plan.plan_for.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from bench import report
 from bench.audit.paths import main_loop, typical_thread
+from lbd_kernels._runtime.backend import supports
 from lbd_kernels._runtime.cuda import build as cuda_build
 from lbd_kernels._runtime.ops import Product, Sweep, every_op
 from lbd_kernels._runtime.tiling import GROUP
@@ -147,7 +148,8 @@ def run(arguments: Namespace) -> None:
         f"{target}: {name}"
         for target in TARGETS
         for name, case in cases.items()
-        if isinstance(case, Sweep) or target in SHARED_BYTES
+        if (isinstance(case, Sweep) or target in SHARED_BYTES)
+        and supports(name.partition(",")[0], target.split()[0].lower())
     ]
     pairs = [text.split(": ") for text in report.select(names, arguments.only)]
     report.make_folder(arguments.out)

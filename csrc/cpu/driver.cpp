@@ -8,6 +8,7 @@
 
 #include "keep_prob.h"
 #include "flips.h"
+#include "scalars.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -108,6 +109,28 @@ void advise_huge_pages([[maybe_unused]] void* output, [[maybe_unused]] int64_t n
 #endif
 }
 
+// As in Blocks, a block of rows depends on the shape alone, and pays for its partial sums.
+int64_t rows_in_block(const AddNorm& job) {
+  constexpr int64_t kSmallest = 16384, kMost = 512;
+  const int64_t amortised = std::min<int64_t>(32, job.rows / 16);
+  return std::max({kSmallest / job.width + 1, job.rows / kMost, amortised});
+}
+
+// The bias, the weight and the shift in float32. One that is absent has no effect.
+std::vector<CacheLine> widened(const NormVectors& vectors, int64_t width) {
+  std::vector<CacheLine> lines((kNormVectors * width + 15) / 16);
+  for (int v = 0; v < kNormVectors; ++v) {
+    float* out = reinterpret_cast<float*>(lines.data()) + v * width;
+    const NormVector vector = vectors[v];
+    if (vector.values) {
+      for (int64_t i = 0; i < width; ++i) out[i] = read(vector.values, vector.dtype, i);
+    } else {
+      std::fill_n(out, width, v == 1 ? 1.0f : 0.0f);
+    }
+  }
+  return lines;
+}
+
 }  // namespace
 
 std::vector<float> keep_probs(const float* keep_logit, int64_t features) {
@@ -195,6 +218,43 @@ void attention_backward(const Executor& executor, const Attention& job) {
   share_out(executor, tasks, [&](int64_t first, int64_t last) {
     executor.sweeps.attention_backward(job, first, last);
   });
+}
+
+void add_norm_forward(const Executor& executor, const AddNorm& job, const NormVectors& vectors) {
+  advise_huge_pages(job.sum, job.rows * job.width, job.sum_dtype);
+  advise_huge_pages(job.y, job.rows * job.width, job.output_dtype);
+  const std::vector<CacheLine> wide = widened(vectors, job.width);
+  const int64_t rows = rows_in_block(job);
+  share_out(executor, (job.rows + rows - 1) / rows, [&](int64_t first, int64_t last) {
+    executor.sweeps.add_norm_forward(job, reinterpret_cast<const float*>(wide.data()),
+                                     {first, last, rows});
+  });
+}
+
+void add_norm_backward(const Executor& executor, const AddNorm& job, const NormVectors& vectors,
+                       float* grad_logit) {
+  advise_huge_pages(job.grad_x, job.rows * job.width, job.dtype);
+  advise_huge_pages(job.residual, job.rows * job.width, job.sum_dtype);
+  const std::vector<CacheLine> wide = widened(vectors, job.width);
+  const int64_t rows = rows_in_block(job), blocks = (job.rows + rows - 1) / rows;
+  const int64_t each = kNormVectors * job.width;
+  const std::unique_ptr<float[]> shares(new float[blocks * each]);
+  std::vector<double> logit_shares(blocks);
+  share_out(executor, blocks, [&](int64_t first, int64_t last) {
+    executor.sweeps.add_norm_backward(job, reinterpret_cast<const float*>(wide.data()),
+                                      {first, last, rows}, shares.get(), logit_shares.data());
+  });
+  for (int v = 0; v < kNormVectors; ++v) {
+    if (!vectors[v].gradient) continue;
+    float* sums = shares.get() + v * job.width;
+    for (int64_t block = 1; block < blocks; ++block) {
+      for (int64_t i = 0; i < job.width; ++i) sums[i] += sums[block * each + i];
+    }
+    const NormVector vector = vectors[v];
+    for (int64_t i = 0; i < job.width; ++i) write(vector.gradient, vector.dtype, i, sums[i]);
+  }
+  if (!grad_logit) return;
+  *grad_logit = float(std::accumulate(logit_shares.begin(), logit_shares.end(), 0.0));
 }
 
 }  // namespace lbd::cpu

@@ -29,5 +29,9 @@ void sample_backward(const Executor& executor, const Sample& job);
 float kl(const Executor& executor, const Kl& job);
 void attention_forward(const Executor& executor, const Attention& job);
 void attention_backward(const Executor& executor, const Attention& job);
+using NormVectors = NormVector[kNormVectors];
+void add_norm_forward(const Executor& executor, const AddNorm& job, const NormVectors& vectors);
+void add_norm_backward(const Executor& executor, const AddNorm& job, const NormVectors& vectors,
+                       float* grad_logit);
 
 }  // namespace lbd::cpu

@@ -6,6 +6,7 @@
 #include "../common/layout.h"
 #include "../common/options.h"
 #include "../common/variational.h"
+#include "add_norm.h"
 #include "attention.h"
 
 namespace lbd::cpu {
@@ -109,6 +110,9 @@ struct Sweeps {
   double (*kl)(const Kl&, int64_t begin, int64_t end);
   void (*attention_forward)(const Attention&, int64_t first_task, int64_t last_task);
   void (*attention_backward)(const Attention&, int64_t first_task, int64_t last_task);
+  void (*add_norm_forward)(const AddNorm&, const float* vectors, const RowBlocks&);
+  void (*add_norm_backward)(const AddNorm&, const float* vectors, const RowBlocks&, float* shares,
+                            double* logit_shares);
 };
 
 struct Kernels {

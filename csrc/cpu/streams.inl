@@ -17,6 +17,17 @@ LBD_INLINE void store(float* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Between float32 and either dtype of 16 bits.
+LBD_INLINE void widen_run(Dtype dtype, const uint16_t* in, float* out, int n) {
+  if (dtype == Dtype::kFloat16) return widen_float16(in, out, n);
+  for (int i = 0; i < n; ++i) out[i] = from_bfloat16(in[i]);
+}
+
+LBD_INLINE void narrow_run(Dtype dtype, const float* in, uint16_t* out, int n) {
+  if (dtype == Dtype::kFloat16) return narrow_float16(in, out, n);
+  for (int i = 0; i < n; ++i) out[i] = to_bfloat16(in[i]);
+}
+
 class Stream {
  public:
   Stream(const void* data, Dtype dtype)
@@ -26,12 +37,7 @@ class Stream {
 
   const float* read(int64_t position, int n) {
     if (dtype_ == Dtype::kFloat32) return at<float>(position);
-    const uint16_t* in = at<uint16_t>(position);
-    if (dtype_ == Dtype::kFloat16) {
-      widen_float16(in, buffer_, n);
-    } else {
-      for (int i = 0; i < n; ++i) buffer_[i] = from_bfloat16(in[i]);
-    }
+    widen_run(dtype_, at<uint16_t>(position), buffer_, n);
     return buffer_;
   }
 
@@ -42,12 +48,7 @@ class Stream {
 
   void write(int64_t position, int n) {
     if (!data_ || dtype_ == Dtype::kFloat32) return;
-    uint16_t* out = at<uint16_t>(position);
-    if (dtype_ == Dtype::kFloat16) {
-      narrow_float16(buffer_, out, n);
-    } else {
-      for (int i = 0; i < n; ++i) out[i] = to_bfloat16(buffer_[i]);
-    }
+    narrow_run(dtype_, buffer_, at<uint16_t>(position), n);
   }
 
   // The address to prefetch for an element, which may lie past the end.

@@ -9,6 +9,7 @@
 #include "fusion.inl"
 #include "element_sweeps.inl"
 #include "channel_sweeps.inl"
+#include "add_norm_sweeps.inl"
 #include "variational_sweeps.inl"
 #include "matrices.inl"
 #include "attention_tiles.inl"
@@ -45,4 +46,5 @@ inline void backward(const Backward& job, int64_t begin, int64_t end, const Part
 }
 
 constexpr Sweeps kSweeps{forward, backward, sample_sweep<false>, sample_sweep<true>, kl_sweep,
-                         attention_forward, attention_backward};
+                         attention_forward, attention_backward, add_norm_forward,
+                         add_norm_backward};

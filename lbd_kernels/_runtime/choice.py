@@ -166,6 +166,14 @@ def select(named: str | None, entry: Entry, form: Any, variant: Any) -> Backend:
     return load(name)
 
 
+def has_kernel(named: str | None, entry: Entry, form: Any, variant: Any) -> bool:
+    """Whether the named backend has the op. With none named, whether a compiled kernel can run."""
+    if named:
+        return supports(entry.op, named)
+    names = GPU_NAMES if keys.is_gpu(form.device) else ("cpu",)
+    return any(_obstacle(name, entry, form, variant) is None for name in names)
+
+
 @functools.lru_cache(maxsize=4096)
 def bind(named: str | None, entry: Entry, form: Any, variant: Any) -> Any:
     """Return a kernel. ``named`` is the value of ``chosen``."""

@@ -34,6 +34,7 @@ try:
     from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
     from torch.nn.modules.conv import _ConvNd as AnyConv
     from torch.nn.modules.dropout import _DropoutNd as AnyDropout
+    from torch.nn.modules.module import _has_any_global_hook as has_global_hooks
 
     graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
     _interpreter_stack = torch._C._functorch.get_interpreter_stack

@@ -1,5 +1,6 @@
 """The executable specification: pure PyTorch that every kernel is held against."""
 
+from lbd_kernels.reference.add_norm import add_norm_backward, add_norm_forward
 from lbd_kernels.reference.attention import (
     attention_backward,
     attention_forward,
@@ -15,6 +16,8 @@ from lbd_kernels.reference.variational import (
 )
 
 __all__ = [
+    "add_norm_backward",
+    "add_norm_forward",
     "attention_backward",
     "attention_forward",
     "attention_uniforms",

@@ -129,6 +129,15 @@ _gradients = dispatcher(
 )
 
 
+def one_pass_gradients(
+    form: Form, key: Key, logit: Any, grad_y: Tensor, x: Any, bias: Any, wants_logit: bool
+) -> tuple[Any, Tensor | None]:
+    """For an op that starts with this one: the gradients of ``x`` and the logits, by any route."""
+    wanted = True, wants_logit, False, "one-pass", False
+    request = form if wants_logit else form.mask_only(), None, wanted, None
+    return _gradients((grad_y, x, bias, None, logit, key), request)[:2]
+
+
 def _direct_again(form: Form, operands: Any) -> Call:
     (x, logit, key), plan = operands, plan_of(form, choice.chosen)
     logit = logit if form.frozen else gate.admit(logit, plan.logit)

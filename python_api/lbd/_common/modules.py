@@ -3,10 +3,13 @@
 import numbers
 import operator
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lbd_kernels import torch_private
 
 NARROW = (torch.bfloat16, torch.float16)
 ROUTES = "_lbd_routes"  # The attribute of a module whose calls go to layers.
@@ -18,6 +21,17 @@ class PassingHook:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle gets ``{}.get`` instead, which as a hook leaves the arguments alone."""
         return operator.attrgetter("get"), ({},)
+
+
+def is_watched(modules: Iterable[nn.Module]) -> bool:
+    """Whether a hook, or a replaced forward, would miss a call or be shown other tensors."""
+    for module in modules:
+        own = module.__dict__
+        if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
+            return True
+        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
+            return True
+    return bool(torch_private.has_global_hooks())
 
 
 def kept_aside(module: nn.Module) -> dict[str, nn.Module]:

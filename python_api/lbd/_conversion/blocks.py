@@ -5,7 +5,7 @@ or the module has none, the method goes on as it was written.
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -17,6 +17,7 @@ from lbd._conversion import bytecode, routes
 from lbd._conversion.sites import Recipe
 from lbd._conversion.source import Source
 from lbd._conversion.tree import Tree
+from lbd_kernels import choose_backend
 
 BLOCK = "_lbd_block"
 
@@ -87,17 +88,6 @@ def has_source(cls: type) -> bool:
         return False
 
 
-def is_watched(modules: Iterable[nn.Module]) -> bool:
-    """Whether a hook, or a replaced forward, would miss a call or be shown other tensors."""
-    for module in modules:
-        own = module.__dict__
-        if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
-            return True
-        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
-            return True
-    return False
-
-
 def agrees(block: Block, build: Callable[[], tuple[nn.Module, Sequence[Any]]]) -> bool:
     """Whether a block takes a call, and gives the stock output and gradients under the same masks.
 
@@ -113,7 +103,8 @@ def agrees(block: Block, build: Callable[[], tuple[nn.Module, Sequence[Any]]]) -
 
     if block.key is None:
         return False
-    with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False):
+    with lock, torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False):
+        chosen = choose_backend("reference")  # The user's choice may not run on a CPU.
         try:
             with torch.enable_grad(), torch.autocast("cpu", enabled=False):
                 torch.default_generator.manual_seed(0)
@@ -122,6 +113,8 @@ def agrees(block: Block, build: Callable[[], tuple[nn.Module, Sequence[Any]]]) -
                 torch.testing.assert_close(ours, stock, rtol=1e-3, atol=1e-4)
         except Exception:  # Another library's code, which may raise anything.
             return False
+        finally:
+            choose_backend(chosen)
     return True
 
 

@@ -22,7 +22,7 @@ _BLANK = vars(nn.Module())
 # Attributes that a dropout layer gains in the course of its life.
 _GAINED = (
     *("_origin", "_given", "_marker", "_stock", "_p_before_off", "_held", "_tuned"),
-    *("_times_trained", "_copies_input", "_input_is_edited"),
+    *("_times_trained", "_copies_input", "_input_is_edited", "_met_arm"),
 )
 
 
@@ -129,6 +129,6 @@ def mean_rate(layer: BernoulliDropout) -> float:
 def refuse_operands(model: nn.Module, layer: nn.Module) -> None:
     if isinstance(layer, BernoulliDropout) and layer._takes_operands:
         raise TypeError(
-            f"{name_in(model, layer)} is called with a bias or a residual, which no stock dropout "
-            "takes. Load the state_dict into a model that adds them outside the layer."
+            f"{name_in(model, layer)} is called with a bias or a residual or a norm, which no "
+            "stock dropout takes. Load the state_dict into a model that has them outside the layer."
         )

@@ -1,19 +1,20 @@
 """The Bernoulli dropout layers."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from lbd._common.modules import NARROW, warn_narrowed
+from lbd._common.modules import NARROW, is_watched, warn_narrowed
 from lbd._layers import fusion, habits, passes
 from lbd._layers.rates import Rates, collapse_checks, keep_logit_of
 from lbd._layers.symbolic import record_call
 from lbd_kernels import (
     Fused,
+    add_norm,
     check_input,
     is_left_to_torch,
     stock_dropout,
@@ -25,7 +26,8 @@ from lbd_kernels import (
 class BernoulliDropout(Rates):
     """The forward pass. Subclasses say where the features of an input are."""
 
-    _takes_operands = False  # It has been called with a bias or a residual.
+    _takes_operands = False  # It has been called with a bias, a residual or a norm.
+    _met_arm = False  # Its rate has been in one of arm_loss's passes, with a norm to fuse.
     _copies_input = False  # convert sets it, and habits.py clears it.
     _input_is_edited: bool | None = None
 
@@ -56,16 +58,58 @@ class BernoulliDropout(Rates):
         dim = -1 if bias is None else self._feature_dim(x.shape)
         return fusion.gather(x, self._activation, bias, dim, residual)
 
+    def _can_add_norm(self) -> bool:
+        """Whether the layer's options allow its norm in the same kernel."""
+        return False
+
+    def _add_norm(self, x: Tensor, bias: Any, residual: Any, norm: Any) -> Tensor | None:
+        """Return the output from one kernel, or None. The norm is stock, and has no hooks."""
+        p, logit = self._p, self._own_logit()
+        if logit is not None and not self._met_arm and passes.state.current is not None:
+            # For good: a checkpoint's recomputation is outside the pass, and must save the same.
+            self._met_arm = True
+        if self._met_arm or not (self.training and 0 < p < 1 and self._can_add_norm()):
+            return None
+        if type(x) is not Tensor or x.is_nested or x.shape[-1:] != norm.normalized_shape:
+            return None
+        if logit is None:
+            return add_norm(x, keep_logit_of(p), bias, residual, fusion.read_norm(norm))
+        if logit.dtype is not torch.float32:
+            return None
+        y = add_norm(x, logit, bias, residual, fusion.read_norm(norm))
+        if y is not None and x.shape[-1] > self._width[0]:
+            self._set_width(x.shape[-1])
+        return y
+
+    def _normed(self, x: Tensor, bias: Any, residual: Any, norm: nn.Module) -> Tensor:
+        if not self._takes_operands:
+            self._takes_operands = True
+        if not torch.compiler.is_compiling() and type(norm) in fusion.NORMS:
+            # With nothing else fused, a converted layer has the stock one's habits to keep.
+            declines = (self._origin and bias is None and residual is None) or is_watched((norm,))
+            if not declines and (y := self._add_norm(x, bias, residual, norm)) is not None:
+                return y
+        fusion.check_norm(norm, x)
+        return norm(BernoulliDropout.forward(self, x, bias=bias, residual=residual))
+
     def forward(
-        self, input: Tensor, *, bias: Tensor | None = None, residual: Tensor | None = None
+        self,
+        input: Tensor,
+        *,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        norm: nn.LayerNorm | nn.RMSNorm | None = None,
     ) -> Tensor:
-        """Return ``activation(input + bias) * mask + residual``, from one kernel.
+        """Return ``norm(activation(input + bias) * mask + residual)``, from one kernel.
 
         Args:
             input: A floating-point tensor.
             bias: One value for each feature.
             residual: Shaped as ``input``. The result has the wider of their dtypes.
+            norm: Applied last. Where the kernel cannot include it, the layer calls it.
         """
+        if norm is not None:
+            return self._normed(input, bias, residual, norm)
         if type(input) is not Tensor and isinstance(input, Proxy):
             return record_call(self, BernoulliDropout.forward, input, bias=bias, residual=residual)
         fused, p = None, self._p
@@ -140,7 +184,8 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
         prior: The drop rate that :func:`kl_divergence` pulls towards. It defaults to ``p``;
             0.5 gives the paper's entropy term.
         activation: ``"relu"`` or ``"gelu"``, to apply before the mask in the same kernel, and on
-            its own in ``eval()``. A call can add a ``bias`` before it, and a ``residual`` last.
+            its own in ``eval()``. A call can add a ``bias`` before it, and a ``residual`` and a
+            ``norm`` after.
         inplace: Accepted as ``nn.Dropout`` accepts it, but the input is overwritten only by
             a layer that :func:`convert` made.
         device: Where to create the parameter.
@@ -195,6 +240,10 @@ class LearnableDropout(BernoulliDropout, nn.Dropout):
                 f"{tuple(sizes)}. Pass the dimension that holds the features as dim."
             )
         return dim % rank - rank
+
+    def _can_add_norm(self) -> bool:
+        plain = self.num_features is None and self._activation is None and self.dim == -1
+        return plain and type(self) is LearnableDropout  # A subclass may have other noise.
 
     def _by_torch(self, x: Tensor, p: float) -> Tensor | None:
         frozen = self._parameters.get("keep_logit", self) is None

@@ -1,8 +1,15 @@
-"""Checking the bias, activation and residual around a mask."""
+"""Checking the bias, activation, residual and norm around a mask."""
 
-from torch import Tensor
+from typing import Any
 
-from lbd_kernels import Fused, check_input
+import torch
+from torch import Tensor, nn
+
+from lbd_kernels import Fused, Norm, check_input
+
+NORMS = nn.LayerNorm, nn.RMSNorm
+# RMSNorm's default. torch takes it from the dtype of its arithmetic, and not that of its input.
+_RMS_EPS = torch.finfo(torch.float32).eps
 
 
 def check_activation(activation: object) -> None:
@@ -49,3 +56,27 @@ def gather(
                 f"{tuple(residual.shape)}. Expand it, or add it afterwards."
             )
     return Fused(activation, bias, x.dim() + dim, residual)
+
+
+def check_norm(norm: object, x: object) -> None:
+    if not isinstance(norm, NORMS):
+        raise TypeError(
+            f"norm must be an nn.LayerNorm or an nn.RMSNorm, but got {type(norm).__name__}. "
+            "Apply any other to the layer's output."
+        )
+    if type(norm) in NORMS and type(x) is Tensor and not x.is_nested:  # A subclass may transpose.
+        sizes = tuple(norm.normalized_shape)
+        if x.shape[-len(sizes) :] != sizes:
+            raise ValueError(
+                f"norm has normalized_shape={sizes}, but the input has shape {tuple(x.shape)}. "
+                "Build the norm with the input's last sizes."
+            )
+
+
+def read_norm(norm: Any) -> Norm:
+    """Its class is one of ``NORMS`` itself. Their attributes are slower to read than the table."""
+    table, eps = norm._parameters, norm.eps
+    weight = table["weight"] if "weight" in table else norm.weight  # noqa: SIM401
+    if type(norm) is nn.RMSNorm:
+        return Norm(False, _RMS_EPS if eps is None else eps, weight, None)
+    return Norm(True, eps, weight, table["bias"] if "bias" in table else norm.bias)  # noqa: SIM401

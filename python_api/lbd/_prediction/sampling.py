@@ -18,6 +18,7 @@ from lbd._common.sampling import eval_flags, is_noisy
 from lbd._conversion.tree import Tree
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.calls import AtCall, FunctionalDropout
+from lbd._layers.fusion import check_norm
 from lbd._layers.variational import VariationalLayer
 from lbd_kernels import torch_private, without_noise
 
@@ -110,7 +111,10 @@ class Noise:
             )
         drop = _in_training(layer)
 
-        def forward(input: Tensor, **operands: Any) -> Tensor:
+        def forward(input: Tensor, norm: Any = None, **operands: Any) -> Tensor:
+            if norm is not None:
+                check_norm(norm, input)
+                return norm(forward(input, **operands))
             ones = one_example(input)
             if isinstance(layer, BernoulliDropout) and (layer.activation or operands):
                 fused = layer._fuse(input, operands.get("bias"), operands.get("residual"))

@@ -3,6 +3,7 @@
 from torch import nn
 
 from lbd._conversion.recipes import diffusers, peft, timm, torch_nn, torchvision, transformers
+from lbd._conversion.recipes.add_norm import AddNorms
 from lbd._conversion.recipes.torch_calls import Calls
 from lbd._conversion.sites import Recipe, Site
 from lbd._conversion.tree import Tree
@@ -10,7 +11,7 @@ from lbd._conversion.tree import Tree
 INSERTED, CALLS = torch_nn.Inserted(), Calls()
 VARIATIONAL = torch_nn.Variational({**torch_nn.PRODUCTS, **transformers.PRODUCTS})
 DROPOUT = peft.Adapters(), torch_nn.Layers(), timm.DropPaths(), torchvision.Depths(), CALLS
-BLOCKS: tuple[Recipe, ...] = ()
+BLOCKS: tuple[Recipe, ...] = (AddNorms(),)
 ALL = *DROPOUT, *BLOCKS, INSERTED, VARIATIONAL, transformers.Models(), diffusers.Models()
 
 

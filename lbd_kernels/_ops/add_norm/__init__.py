@@ -1,0 +1,1 @@
+"""Dropout, a residual, and LayerNorm or RMSNorm, as one kernel in each direction."""
