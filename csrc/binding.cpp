@@ -208,16 +208,22 @@ PyObject* add_norm(PyObject*, PyObject* const* items, Py_ssize_t count) {
   job.key = a.key();
   float fixed_logit;
   const float* keep_logit = logits_at(a.object(), fixed_logit);
-  job.x = a.address<void>();
-  job.residual = a.address<void>();
-  job.sum = a.address<void>();
-  job.y = a.address<void>();
-  for (NormVector& vector : vectors) vector.values = a.address<void>();
+  auto& [bias, weight, shift] = vectors;
   float* grad_logit = nullptr;
+  // The orders are those of lbd_kernels/_ops/add_norm/kernels.py.
   if (kBackward) {
+    for (void** tensor : {&job.y, &job.sum}) *tensor = a.address<void>();
+    for (const void** input : {&weight.values, &job.x, &bias.values}) *input = a.address<void>();
     job.grad_x = a.address<void>();
     grad_logit = a.address<float>();
-    for (NormVector& vector : vectors) vector.gradient = a.address<void>();
+    for (void** gradient : {&bias.gradient, &job.residual, &weight.gradient, &shift.gradient}) {
+      *gradient = a.address<void>();
+    }
+    job.sums_bias = bias.gradient;
+  } else {
+    job.x = a.address<void>();
+    for (void** tensor : {&job.residual, &job.sum, &job.y}) *tensor = a.address<void>();
+    for (NormVector& vector : vectors) vector.values = a.address<void>();
   }
   return call.run(job.rows * job.width, [&](const Executor& executor) {
     job.keep = keep_probs(keep_logit, 1)[0];

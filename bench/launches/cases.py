@@ -71,6 +71,26 @@ def _sites() -> dict[str, Case]:
     }
 
 
+def _add_norm() -> dict[str, Case]:
+    x, residual = (torch.ones(_SHAPE, requires_grad=True) for _ in range(2))
+    norm, stock, upstream = nn.LayerNorm(_SHAPE[-1]), nn.Dropout(0.1), torch.ones(_SHAPE)
+
+    def both_ways(forward: Callable[[], Tensor], *logits: Tensor) -> Callable[[], object]:
+        leaves = x, residual, *norm.parameters(), *logits
+        return lambda: torch.autograd.grad(forward(), leaves, upstream)
+
+    def fused(learn: bool) -> Case:
+        layer = lbd.LearnableDropout(0.1, learn=learn)
+        forward = partial(layer, x, residual=residual, norm=norm)
+        return Case(both_ways(forward, *layer.parameters()), 3)
+
+    return {
+        "torch's three ops": Case(both_ways(lambda: norm(stock(x) + residual))),
+        "frozen": fused(False),
+        "one learned rate": fused(True),
+    }
+
+
 def _attention() -> dict[str, Case]:
     leaves = [torch.ones(3, 4, 2, 16).transpose(1, 2).requires_grad_() for _ in range(3)]
     logit, padding = torch.ones(1, requires_grad=True), torch.ones(3, 1, 4, 4, dtype=torch.bool)
@@ -174,6 +194,7 @@ _LOST = ", where torch wins every race"
 GROUPS: dict[str, Callable[[], dict[str, Case]]] = {
     "one site": _sites,
     "one attention": _attention,
+    "one dropout, add and norm": _add_norm,
     "BERT-base step": _steps,
     f"BERT-base step{_LOST}": partial(
         _lost, _bert, lambda model: model(torch.ones(3, 4, dtype=torch.int64)).logits

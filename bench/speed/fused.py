@@ -20,6 +20,7 @@ class Case(NamedTuple):
     residual: bool = False
     shape: tuple[int, ...] = (256, 4096)
     dtype: torch.dtype = torch.float32
+    norm: type[nn.LayerNorm | nn.RMSNorm] | None = None
 
 
 CASES = {
@@ -30,6 +31,8 @@ CASES = {
     "bias, residual, 8 x 128 x 768": Case(None, True, True, (8, 128, 768)),
     "GELU, residual, 16 x 512 x 768": Case("gelu", False, True, (16, 512, 768)),
     "GELU, residual, small 64 x 50": Case("gelu", False, True, (64, 50)),
+    "residual, LayerNorm, 8 x 128 x 768": Case(None, False, True, (8, 128, 768), norm=nn.LayerNorm),
+    "residual, RMSNorm, 8 x 128 x 768": Case(None, False, True, (8, 128, 768), norm=nn.RMSNorm),
 }
 
 
@@ -39,10 +42,12 @@ def _around(
     x: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
+    norm: nn.Module | None,
 ) -> Tensor:
     x = x if bias is None else x + bias
     y = layer(x if activation is None else getattr(F, activation)(x))
-    return y if residual is None else y + residual
+    y = y if residual is None else y + residual
+    return y if norm is None else norm(y)
 
 
 def contenders(case: Case, device: torch.device, compiled: bool) -> timing.Contenders:
@@ -53,9 +58,12 @@ def contenders(case: Case, device: torch.device, compiled: bool) -> timing.Conte
     bias = torch.randn(case.shape[-1], dtype=case.dtype, device=device, requires_grad=True)
     given = {"bias": bias if case.bias else None, "residual": residual if case.residual else None}
     leaves = [x, *(tensor for tensor in given.values() if tensor is not None)]
+    norm = case.norm(case.shape[-1], dtype=case.dtype, device=device) if case.norm else None
+    leaves += norm.parameters() if norm else ()
 
     def both_ways(forward: Callable[..., Tensor], *logits: Tensor) -> Callable[[], object]:
-        return lambda: torch.autograd.grad(forward(x, **given), [*leaves, *logits], upstream)
+        wanted = *leaves, *logits
+        return lambda: torch.autograd.grad(forward(x, **given, norm=norm), wanted, upstream)
 
     plain = lbd.LearnableDropout(kernels.P, device=device)
     fused = lbd.LearnableDropout(kernels.P, activation=case.activation, device=device)

@@ -27,6 +27,7 @@ struct AddNorm {
   void* y;         // In backward, its gradient.
   void* residual;  // In backward, its gradient. May be null.
   void* grad_x;    // may be null
+  bool sums_bias;  // The bias's gradient is wanted.
 };
 
 // The bias, the weight and the shift lie in this order, a row of floats for each. So do a block's

@@ -24,14 +24,26 @@ LBD_INLINE float sum_of_few(float term) { return term; }
 #endif
 constexpr int kFew = sizeof(Few) / sizeof(float);
 
-// The sum of op(i) over a row. Four running sums hide the latency of an addition.
+// The next row of a tensor. Each loop over a row prefetches one, which keeps memory evenly busy.
+struct Ahead {
+  LBD_INLINE void operator()(int i) const {
+    LBD_PREFETCH(reinterpret_cast<const void*>(address + (uintptr_t(i) << shift)));
+  }
+  uintptr_t address;
+  int shift;  // log2 of an element's bytes
+};
+
+// Calls op.at(i) along a row, and returns the sum. Four running sums hide an addition's latency.
 template <class Op>
-LBD_INLINE float sum_over(int n, const Op op) {
+LBD_INLINE float over_row(int n, const Op op, const Ahead ahead) {
   Floats sums[4] = {};
   int i = 0;
   for (; i + 4 * kWidth <= n; i += 4 * kWidth) {
     LBD_UNROLL
-    for (int j = 0; j < 4; ++j) sums[j] += op.template at<Floats>(i + j * kWidth);
+    for (int j = 0; j < 4; ++j) {
+      if (j * kWidth % 16 == 0) ahead(i + j * kWidth);
+      sums[j] += op.template at<Floats>(i + j * kWidth);
+    }
   }
   for (; i + kWidth <= n; i += kWidth) sums[0] += op.template at<Floats>(i);
   const Floats whole = (sums[0] + sums[1]) + (sums[2] + sums[3]);
@@ -43,14 +55,6 @@ LBD_INLINE float sum_over(int n, const Op op) {
   float total = sum_of_few(few);
   for (int rest = 1; rest < kFew && i < n; ++rest, ++i) total += op.template at<float>(i);
   return total;
-}
-
-template <class Op>
-LBD_INLINE void for_row(int n, const Op op) {
-  int i = 0;
-  for (; i + kWidth <= n; i += kWidth) op.template at<Floats>(i);
-  for (; i + kFew <= n; i += kFew) op.template at<Few>(i);
-  for (int rest = 1; rest < kFew && i < n; ++rest, ++i) op.template at<float>(i);
 }
 
 // A row of the sum, which at() normalises.
@@ -72,10 +76,10 @@ struct Squared {
   Normed row;
 };
 
-LBD_INLINE Normed normed(const AddNorm& job, const float* sum) {
+LBD_INLINE Normed normed(const AddNorm& job, const float* sum, Ahead first, Ahead second) {
   const int n = int(job.width);
-  const float mean = job.centred ? sum_over(n, Normed{sum, 0.0f, 1.0f}) / n : 0.0f;
-  const float variance = sum_over(n, Squared{{sum, mean, 1.0f}}) * (1.0f / n);
+  const float mean = job.centred ? over_row(n, Normed{sum, 0.0f, 1.0f}, first) / n : 0.0f;
+  const float variance = over_row(n, Squared{{sum, mean, 1.0f}}, second) * (1.0f / n);
   return {sum, mean, 1.0f / std::sqrt(variance + job.eps)};
 }
 
@@ -96,8 +100,9 @@ struct RowMask {
 
 struct AddMasked {
   template <class T>
-  LBD_INLINE void at(int i) const {
+  LBD_INLINE T at(int i) const {
     store(sum + i, (load<T>(x + i) + load<T>(bias + i)) * m.at<T>(i) + load<T>(residual + i));
+    return T{};
   }
   RowMask m;
   const float *x, *bias, *residual;
@@ -106,8 +111,9 @@ struct AddMasked {
 
 struct Affine {
   template <class T>
-  LBD_INLINE void at(int i) const {
+  LBD_INLINE T at(int i) const {
     store(y + i, row.at<T>(i) * load<T>(weight + i) + load<T>(shift + i));
+    return T{};
   }
   Normed row;
   const float *weight, *shift;
@@ -138,14 +144,17 @@ struct ThroughAffine {
 };
 
 // Its sum is the row's share of the logit's gradient.
+template <bool kBias, bool kLogit>
 struct ThroughNormAndMask {
   template <class T>
   LBD_INLINE T at(int i) const {
     const T grad = (g.at<T>(i) - mean - row.at<T>(i) * along) * row.scale;
-    const T entry = m.at<T>(i), input = load<T>(x + i) + load<T>(bias + i);
+    const T entry = m.at<T>(i);
+    const T input = kLogit ? load<T>(x + i) + load<T>(bias + i) : T{};
     store(grad_sum + i, grad);
     store(grad_x + i, grad * entry);
-    store(grad_bias + i, load<T>(grad_bias + i) + grad * entry);
+    if constexpr (kBias) store(grad_bias + i, load<T>(grad_bias + i) + grad * entry);
+    if constexpr (!kLogit) return T{};
     return logit_gradient(Estimator::kOnePass, T{}, T{}, entry, grad * input, T{});
   }
   Normed row;
@@ -176,8 +185,8 @@ class RowStream {
   void write(int64_t row) {
     if (narrow()) narrow_run(dtype_, destination(row), at<uint16_t>(row), width_);
   }
-  uintptr_t address(int64_t row) const {
-    return data_ ? uintptr_t(data_) + row * bytes_ : uintptr_t(buffer_.data());
+  Ahead ahead(int64_t row) const {
+    return {data_ ? uintptr_t(data_) + row * bytes_ : uintptr_t(buffer_.data()), narrow() ? 1 : 2};
   }
 
  private:
@@ -199,17 +208,13 @@ class RowNoise {
  public:
   explicit RowNoise(const AddNorm& job) : job_(job), bits_(job.width + kChunk + 2 * kBatch) {}
 
-  // Prefetches the next row of x or grad_x, and of the other streams.
-  template <class... Streams>
-  LBD_INLINE RowMask at(int64_t row, const RowStream& own, const Streams&... others) {
+  LBD_INLINE RowMask at(int64_t row, Ahead ahead) {
     const int64_t start = row * job_.width;
     if (start + job_.width > end_) {
       first_ = start / kBatch * kBatch;
       const int64_t wanted = std::max<int64_t>(start + job_.width - first_, kChunk / 2);
       end_ = first_ + (wanted + kBatch - 1) / kBatch * kBatch;
-      const int64_t next = job_.partner(row + 1);
-      draw<1 + sizeof...(others)>(job_.key, first_, wanted, bits_.data(),
-                                  {own.address(row + 1), others.address(next)...});
+      draw<1>(job_.key, first_, wanted, bits_.data(), {ahead.address});
     }
     return {bits_.data() + (start - first_), job_.keep, 1.0f / job_.keep};
   }
@@ -225,26 +230,30 @@ inline void add_norm_forward(const AddNorm& job, const float* vectors, const Row
   RowStream x(job.x, job.dtype, n), residual(job.residual, job.sum_dtype, n);
   RowStream sum(job.sum, job.sum_dtype, n), y(job.y, job.output_dtype, n);
   RowNoise noise(job);
+  const Ahead idle{uintptr_t(vectors), 2};  // In the cache already.
   const int64_t end = std::min(job.rows, blocks.last * blocks.rows);
   for (int64_t own = blocks.first * blocks.rows; own < end; ++own) {
-    const int64_t row = job.partner(own);
-    const RowMask m = noise.at(own, x, residual, sum, y);
-    for_row(n, AddMasked{m, x.read(own), vectors, residual.read(row), sum.destination(row)});
+    const int64_t row = job.partner(own), next = job.partner(own + 1);
+    const RowMask m = noise.at(own, x.ahead(own + 1));
+    const AddMasked add{m, x.read(own), vectors, residual.read(row), sum.destination(row)};
+    over_row(n, add, residual.ahead(next));
     sum.write(row);
     // Read back, so that the norm sees the rounded sum, as backward will.
-    const Normed values = normed(job, sum.read(row));
-    for_row(n, Affine{values, vectors + n, vectors + 2 * n, y.destination(row)});
+    const Normed values = normed(job, sum.read(row), idle, sum.ahead(next));
+    over_row(n, Affine{values, vectors + n, vectors + 2 * n, y.destination(row)}, y.ahead(next));
     y.write(row);
   }
 }
 
-inline void add_norm_backward(const AddNorm& job, const float* vectors, const RowBlocks& blocks,
-                              float* shares, double* logit_shares) {
+template <bool kBias, bool kLogit>
+void add_norm_gradients(const AddNorm& job, const float* vectors, const RowBlocks& blocks,
+                        float* shares, double* logit_shares) {
   const int n = int(job.width);
   RowStream x(job.x, job.dtype, n), sum(job.sum, job.sum_dtype, n);
   RowStream grad_y(job.y, job.output_dtype, n);
   RowStream grad_x(job.grad_x, job.dtype, n), grad_sum(job.residual, job.sum_dtype, n);
   RowNoise noise(job);
+  const Ahead idle{uintptr_t(vectors), 2};  // In the cache already.
   const float each = 1.0f / n;
   // Shares of neighbouring blocks may lie on one cache line, so they are summed elsewhere.
   std::vector<CacheLine> lines((kNormVectors * n + 15) / 16);
@@ -254,19 +263,28 @@ inline void add_norm_backward(const AddNorm& job, const float* vectors, const Ro
     double logit_share = 0.0;
     const int64_t end = std::min(job.rows, (block + 1) * blocks.rows);
     for (int64_t own = block * blocks.rows; own < end; ++own) {
-      const int64_t row = job.partner(own);
-      const RowMask m = noise.at(own, grad_x, sum, grad_y, grad_sum);
-      const Normed values = normed(job, sum.read(row));
+      const int64_t row = job.partner(own), next = job.partner(own + 1);
+      const RowMask m = noise.at(own, sum.ahead(next));
+      const Normed values = normed(job, sum.read(row), x.ahead(own + 1), grad_y.ahead(next));
       const Weighted g{grad_y.read(row), vectors + n};
-      const float along = sum_over(n, ThroughAffine{values, g, sums + n, sums + 2 * n}) * each;
-      const float mean = job.centred ? sum_over(n, g) * each : 0.0f;
-      logit_share += sum_over(
-          n, ThroughNormAndMask{values, g, m, mean, along, x.read(own), vectors,
-                                grad_sum.destination(row), grad_x.destination(own), sums});
+      const ThroughAffine affine{values, g, sums + n, sums + 2 * n};
+      const float along = over_row(n, affine, grad_sum.ahead(next)) * each;
+      const float mean = job.centred ? over_row(n, g, idle) * each : 0.0f;
+      const ThroughNormAndMask<kBias, kLogit> rest{
+          values, g, m, mean, along, x.read(own), vectors, grad_sum.destination(row),
+          grad_x.destination(own), sums};
+      logit_share += over_row(n, rest, grad_x.ahead(own + 1));
       grad_sum.write(row);
       grad_x.write(own);
     }
     std::copy_n(sums, kNormVectors * n, shares + block * kNormVectors * n);
     logit_shares[block] = logit_share;
   }
+}
+
+inline void add_norm_backward(const AddNorm& job, const float* vectors, const RowBlocks& blocks,
+                              float* shares, double* logit_shares) {
+  const auto with_bias = job.x ? add_norm_gradients<true, true> : add_norm_gradients<true, false>;
+  const auto without = job.x ? add_norm_gradients<false, true> : add_norm_gradients<false, false>;
+  (job.sums_bias ? with_bias : without)(job, vectors, blocks, shares, logit_shares);
 }

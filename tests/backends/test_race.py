@@ -388,7 +388,9 @@ def test_compare_speed_says_who_won(gpu):
     model(tokens)
     report = lbd.compare_speed(model, lambda model: model(tokens).pooler_output.sum(), rounds=5)
     verdicts = [(call.split(",")[0], text.split(",")[0]) for call, text in report.races.items()]
-    assert verdicts == [("dropout", "torch won"), *[("attention", "lbd won")] * 2]
+    lost = [(name, "torch won") for name in ("dropout", "dropout and LayerNorm")]
+    assert set(verdicts) == {*lost, ("attention", "lbd won")}
+    assert verdicts.count(("attention", "lbd won")) == 2
     assert "256 elements: torch won, and lbd took 6.00 of torch's time" in str(report)
 
 
@@ -404,3 +406,25 @@ def test_the_check_says_who_won_and_why(gpu, x, monkeypatch, capsys):
     assert "dropout, float16, from 64 elements: lbd won" in usual
     assert "from 512 elements: lbd won" in dropout
     assert re.search(f"attention.*lbd won.*{TILINGS[1]} failed.*ptxas failed", attended)
+
+
+@pytest.mark.parametrize("learn", [False, True])
+@pytest.mark.parametrize("ours", ["quick", "slow", "wrong"])
+@pytest.mark.filterwarnings("ignore:lbd is running")
+def test_a_norm_is_fused_only_where_that_wins(gpu, x, monkeypatch, learn, ours):
+    bind = gpu.bind
+
+    def timed(entry, form, variant):
+        gpu.fault = "wrong" if (entry.op, ours) == ("add_norm", "wrong") else None
+        kernel, extra = bind(entry, form, variant), (entry.op == "add_norm") == (ours == "slow")
+        return lambda *operands: (gpu.pass_time(3 * extra), kernel(*operands))
+
+    monkeypatch.setattr(gpu, "bind", timed)
+    drop, norm = lbd.LearnableDropout(0.5, learn=learn), torch.nn.LayerNorm(16)
+    y = seeded(lambda: drop(x, residual=x, norm=norm))
+    assert (type(y.grad_fn).__name__ == "_AddNormBackward") == (ours == "quick")
+    if ours != "quick":
+        assert torch.equal(y, seeded(lambda: norm(drop(x, residual=x))))
+        monkeypatch.setattr(race, "result_of", lambda contest: race._decided[contest])
+        race._decided.pop(next(own for own in race._decided if "LayerNorm" in str(own)))
+        drop(x, residual=x, norm=norm)  # A call that has lost does not ask again.

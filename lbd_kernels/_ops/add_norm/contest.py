@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lbd_kernels._ops.add_norm.autograd import apply
-from lbd_kernels._ops.add_norm.form import Form, Norm
+from lbd_kernels._ops.add_norm.form import Form
 from lbd_kernels._ops.add_norm.plan import Plan, stock_norm
 from lbd_kernels._ops.dropout.form import Fused
 from lbd_kernels._ops.dropout.prepare import prepare
@@ -57,8 +57,8 @@ class AddNormContest(Contest):
             else:
                 total = prepare(x, logit, (), False, fused).masked()
             wide = form.output_dtype  # As autocast casts them.
-            own = (None if t is None else t.to(wide) for t in vectors)
-            return stock_norm(total.to(wide), Norm(form.centred, form.eps, *own))
+            weight, shift = (None if t is None else t.to(wide) for t in vectors)
+            return stock_norm(total.to(wide), shape[1:], (form.centred, form.eps, weight, shift))
 
         return {
             TORCH: lambda: torch.autograd.grad(unfused(), leaves, upstream),

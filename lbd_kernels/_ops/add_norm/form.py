@@ -9,14 +9,9 @@ from torch import Tensor
 # the loops over a row should find it in the cache.
 WIDEST_ON_GPU, WIDEST_ON_CPU = 2**12, 2**14
 
-
-class Norm(NamedTuple):
-    """The norm's options and parameters. ``shift`` is its bias."""
-
-    centred: bool  # LayerNorm, and not RMSNorm.
-    eps: float
-    weight: Tensor | None
-    shift: Tensor | None
+# Whether it is LayerNorm and not RMSNorm, its eps, its weight, and its bias, called the shift.
+# A named tuple would take longer to build than a call that torch wins can spare.
+Norm = tuple[bool, float, Tensor | None, Tensor | None]
 
 
 class Form(NamedTuple):

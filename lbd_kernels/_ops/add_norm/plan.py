@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, empty_like
 
 from lbd_kernels._ops.add_norm.form import WIDEST_ON_CPU, WIDEST_ON_GPU, Form, Norm, Wanted
@@ -19,10 +18,11 @@ from lbd_kernels._runtime.keys import Key
 from lbd_kernels._runtime.layout import make_layout
 
 
-def stock_norm(x: Tensor, norm: Norm) -> Tensor:
-    if norm.centred:
-        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.shift, norm.eps)
-    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+def stock_norm(x: Tensor, row: tuple[int, ...], norm: Norm) -> Tensor:
+    centred, eps, weight, shift = norm
+    if centred:
+        return torch.layer_norm(x, row, weight, shift, eps)
+    return torch.rms_norm(x, row, weight, eps)
 
 
 @functools.cache
@@ -37,10 +37,10 @@ def output_dtype(
 
     def ask() -> torch.dtype | None:
         x: Any
-        x, *vectors = (d and torch.ones(8, dtype=d, device=device) for d in dtypes)
+        x, weight, shift = (d and torch.ones(8, dtype=d, device=device) for d in dtypes)
         try:
             with torch.autocast(device.type, enabled=autocast):
-                return stock_norm(x, Norm(centred, 1.0, *vectors)).dtype
+                return stock_norm(x, (8,), (centred, 1.0, weight, shift)).dtype
         except RuntimeError:
             return None
 
@@ -52,6 +52,7 @@ class Plan:
     """Its methods allocate and launch. ``chosen`` is the backend that the user named, if any."""
 
     dense = False  # Its calls' x has the strides that the kernels expect.
+    all_lost = False  # torch has won both this op's race, and dropout's for the same operands.
 
     def __init__(self, form: Form, shape: tuple[int, ...], chosen: str | None) -> None:
         self.form, self.chosen, device = form, chosen, form.device
@@ -122,6 +123,13 @@ class Plan:
         return gradients
 
 
+def _torch_is_quicker(form: Form) -> bool:
+    """On a CPU, its float32 LayerNorm is, on many short rows: by up to 1.4 times on an AMD EPYC."""
+    short = form.width < 64 or (form.width < 256 and form.width % 16 != 0)
+    wide = form.sum_dtype == torch.float32
+    return short and wide and form.centred and form.rows * form.width >= 2**13
+
+
 @functools.lru_cache(maxsize=4096)
 def plan_for(
     chosen: str | None,
@@ -161,6 +169,8 @@ def plan_for(
         *(own is not None for own in dtypes[1:]),
         outer=1 if in_order else shape[0],
     )
+    if chosen is None and not on_gpu and _torch_is_quicker(form):
+        return None
     plan = Plan(form, tuple(shape), chosen)
     plan.dense = strides == plan.x.strides
     return plan

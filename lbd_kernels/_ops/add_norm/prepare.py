@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, is_autocast_enabled, strided
 
 from lbd_kernels._ops.add_norm.autograd import apply
 from lbd_kernels._ops.add_norm.contest import contest_of
 from lbd_kernels._ops.add_norm.form import Norm
-from lbd_kernels._ops.add_norm.plan import Plan, plan_for
+from lbd_kernels._ops.add_norm.plan import Plan, plan_for, stock_norm
+from lbd_kernels._ops.dropout.form import Fused
+from lbd_kernels._ops.dropout.stock import torch_drops
 from lbd_kernels._runtime import choice, race
 from lbd_kernels._runtime.choice import left_to_torch
 from lbd_kernels._runtime.gate import PLAIN, admit, fits, has_memory
@@ -15,12 +18,12 @@ from lbd_kernels._runtime.routes import dispatcher
 
 
 def add_norm(
-    x: Tensor, keep_logit: Any, bias: Tensor | None, residual: Tensor | None, norm: Norm
+    x: Tensor, keep_logit: Any, p: float, bias: Tensor | None, residual: Tensor | None, norm: Norm
 ) -> Tensor | None:
     """Return ``norm(dropout(x + bias) + residual)``, or None if the unfused form is to run.
 
-    ``keep_logit`` is a float for a frozen rate, or a tensor of one logit. The mask is the one that
-    dropout's own kernels would draw. Operands that do not fit ``x`` also give None, so that the
+    ``keep_logit`` is a tensor of one logit, or a float for a frozen rate of ``p``. The kernels draw
+    the mask that dropout's own would. Operands that do not fit ``x`` also give None, so that the
     unfused form can say what is wrong. torch.compile cannot trace this.
     """
     centred, eps, weight, shift = norm
@@ -45,11 +48,21 @@ def add_norm(
         )
     except (AttributeError, RuntimeError):  # A number in place of a tensor, or no strides.
         return None
-    return None if plan is None or plan in left_to_torch else _dispatch(operands, plan)
+    if plan is None:
+        return None
+    if plan not in left_to_torch:
+        y = _dispatch(operands, plan)
+        if y is not None or plan not in left_to_torch:  # A loss counts from its first call.
+            return y
+    if plan.all_lost and residual is not None and residual.shape == plan.x.shape:
+        return stock_norm(residual + torch.dropout(x, p, True), plan.vector.shape, norm)
+    return None
 
 
-def _is_chosen(plan: Plan) -> bool:
-    if plan.races and race.torch_wins(contest_of(plan.form)):
+def _is_chosen(plan: Plan, operands: Any) -> bool:
+    if plan.races and race.torch_wins(contest_of(form := plan.form)):
+        if form.frozen and form.residual and not form.bias:
+            plan.all_lost = torch_drops(operands[0], False, Fused(None, None, 0, operands[3]))
         race.leave_to_torch(plan)
         return False
     return plan.can_run
@@ -75,7 +88,7 @@ def _direct(plan: Plan, operands: Any) -> Tensor | None:
         and (weight is None or fits(weight, plan.vector))
         and (shift is None or fits(shift, plan.vector))
     )
-    if not ((ready or _match(plan, operands)) and _is_chosen(plan)):
+    if not ((ready or _match(plan, operands)) and _is_chosen(plan, operands)):
         return None
     if not ready:
         pairs = zip(operands, plan.slots, strict=True)
@@ -84,7 +97,8 @@ def _direct(plan: Plan, operands: Any) -> Tensor | None:
 
 
 def _intercepted(plan: Plan, operands: Any) -> Tensor | None:
-    return apply(*operands, plan, False)[0] if _match(plan, operands) and _is_chosen(plan) else None
+    takes = _match(plan, operands) and _is_chosen(plan, operands)
+    return apply(*operands, plan, False)[0] if takes else None
 
 
 _NAMES = "a dropout's input", "keep_logit", "a dropout's bias", "a dropout's residual"

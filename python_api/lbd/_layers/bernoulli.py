@@ -73,10 +73,10 @@ class BernoulliDropout(Rates):
         if type(x) is not Tensor or x.is_nested or x.shape[-1:] != norm.normalized_shape:
             return None
         if logit is None:
-            return add_norm(x, keep_logit_of(p), bias, residual, fusion.read_norm(norm))
+            return add_norm(x, keep_logit_of(p), p, bias, residual, fusion.read_norm(norm))
         if logit.dtype is not torch.float32:
             return None
-        y = add_norm(x, logit, bias, residual, fusion.read_norm(norm))
+        y = add_norm(x, logit, p, bias, residual, fusion.read_norm(norm))
         if y is not None and x.shape[-1] > self._width[0]:
             self._set_width(x.shape[-1])
         return y

@@ -78,5 +78,5 @@ def read_norm(norm: Any) -> Norm:
     table, eps = norm._parameters, norm.eps
     weight = table["weight"] if "weight" in table else norm.weight  # noqa: SIM401
     if type(norm) is nn.RMSNorm:
-        return Norm(False, _RMS_EPS if eps is None else eps, weight, None)
-    return Norm(True, eps, weight, table["bias"] if "bias" in table else norm.bias)  # noqa: SIM401
+        return False, _RMS_EPS if eps is None else eps, weight, None
+    return True, eps, weight, table["bias"] if "bias" in table else norm.bias  # noqa: SIM401
