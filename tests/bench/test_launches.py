@@ -18,14 +18,16 @@ def test_the_counts(tmp_path):
         missing("Triton is not installed")
     assert main(["launches", "--preset", "smoke", "--out", str(tmp_path)]) == 0
     rows = json.loads((tmp_path / "launches.json").read_text())["rows"]
-    site, attention, step, *lost, kl = (
+    site, attention, norm, step, *lost, kl = (
         {row["case"]: row["launches"] for row in rows if row["group"] == group}
         for group in cases.GROUPS
     )
     assert list(site.values()) == [2, 2, 2, 2, 3, 3, 3, 6]
     assert list(attention.values()) == [2, 4, 5, 7]
     assert step["stock"] == step["no dropout"] + 2 * 26
-    assert step["frozen"] == step["stock"] + 2 * 12  # The mask's kernel, and a second in backward.
+    assert list(norm.values()) == [5, 3, 3]
+    # Each attention adds the mask's kernel, and a second in backward. Each fused norm saves two.
+    assert step["frozen"] == step["stock"] + 2 * 12 - 2 * 24
     assert step["one pass"] == step["frozen"]
     assert [own["frozen"] <= own["stock"] for own in lost] == [True] * 3
     assert kl["one call"] < 8

@@ -128,7 +128,8 @@ def test_results_do_not_depend_on_the_number_of_threads():
         for threads in (1, 3):
             torch.set_num_threads(threads)
             torch.manual_seed(0)
-            assert is_fused(y := drop(x, bias=bias, norm=norm))
+            y = drop(x, bias=bias, norm=norm)
+            assert is_fused(y)
             found.append([y, *torch.autograd.grad(y, leaves, x.detach())])
     finally:
         torch.set_num_threads(before)

@@ -40,7 +40,7 @@ def _both_ways(name: str, form: Form) -> dict[str, Sweep]:
 
 def audits() -> dict[str, Sweep]:
     """LayerNorm with a residual, in bfloat16 with one learned rate, unless they say otherwise."""
-    bert = Form(32 * 128, 768, torch.device("meta"), *[_NARROW] * 5)
+    bert = Form(32 * 128, 768, torch.device("meta"), _NARROW, _NARROW, _NARROW, _NARROW, _NARROW)
     autocast = bert._replace(sum_dtype=_WIDE, output_dtype=_WIDE, norm_dtype=_WIDE, frozen=True)
     widest = bert._replace(rows=2**19 + 16, width=WIDEST_ON_GPU, bias=True, outer=16)
     return {

@@ -26,7 +26,8 @@ def _trials(backend: str, device: torch.device, dtype: torch.dtype) -> dict[str,
         name: [Trial(FORWARD, form, None), Trial(BACKWARD, form, all_of(form))]
         for name, form in forms.items()
     }
-    return trials | {"only the shift": [Trial(BACKWARD, mixed, Wanted(*[False] * 5, True))]}
+    only_shift = Wanted(False, False, False, False, False, True)
+    return trials | {"only the shift": [Trial(BACKWARD, mixed, only_shift)]}
 
 
 def _contests(device: torch.device) -> list[AddNormContest]:

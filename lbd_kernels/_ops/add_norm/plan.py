@@ -37,7 +37,7 @@ def output_dtype(
 
     def ask() -> torch.dtype | None:
         x: Any
-        x, weight, shift = (d and torch.ones(8, dtype=d, device=device) for d in dtypes)
+        x, weight, shift = (torch.ones(8, dtype=d, device=device) if d else None for d in dtypes)
         try:
             with torch.autocast(device.type, enabled=autocast):
                 return stock_norm(x, (8,), (centred, 1.0, weight, shift)).dtype
@@ -106,7 +106,7 @@ class Plan:
             weight = make_plain(weight, self.vector)
         x = None if x is None else admit(x, self.x)
         bias = None if bias is None else admit(bias, self.bias)
-        logit = logit if type(logit) is float else admit(logit, self.logit)
+        logit = logit if self.form.frozen else admit(logit, self.logit)
         new = self._new
         gradients = (
             new(self.x, total if self.form.outer == 1 else x) if wanted[0] else None,
@@ -162,13 +162,10 @@ def plan_for(
     sum_dtype = torch.promote_types(dtype, residual or dtype)
     if (output := output_dtype(device, centred, autocast, sum_dtype, weight, shift)) is None:
         return None
-    form = Form(
-        *(math.prod(shape[:-1]), shape[-1], device),
-        *(dtype, sum_dtype, output, bias or dtype, weight or shift or dtype),
-        *(frozen, centred, float(eps)),
-        *(own is not None for own in dtypes[1:]),
-        outer=1 if in_order else shape[0],
-    )
+    sizes, outer = (math.prod(shape[:-1]), shape[-1]), 1 if in_order else shape[0]
+    kinds = dtype, sum_dtype, output, bias or dtype, weight or shift or dtype
+    present = bool(bias), bool(residual), bool(weight), bool(shift)
+    form = Form(*sizes, device, *kinds, frozen, centred, float(eps), *present, outer)
     if chosen is None and not on_gpu and _torch_is_quicker(form):
         return None
     plan = Plan(form, tuple(shape), chosen)

@@ -27,15 +27,17 @@ def _is_ready(layer: Any, norm: Any) -> bool:
     )
 
 
-def _is_private(layer: LearnableDropout, source: Any) -> bool:
+def _is_private(layer: LearnableDropout, source: nn.Module) -> bool:
     """Whether no other code can edit what the layer saves of its input, or see it overwritten."""
-    if not layer.inplace and layer._own_logit() is None:
-        return True
-    return type(source) is nn.Linear and not is_watched((source,))
+    return type(source) is nn.Linear or (not layer.inplace and layer._own_logit() is None)
+
+
+def _call(module: nn.Module, x: Tensor) -> Tensor:
+    """It has no hooks. Where torch wins the race, going round its call pays for the checks."""
+    return module.forward(x) if type(module) in (nn.Linear, LearnableDropout) else module(x)
 
 
 def _add_norm(layer: LearnableDropout, norm: Any, x: Tensor, residual: Tensor) -> Tensor:
-    """No hook is on either module. Going round their calls pays for the block's checks."""
     y = layer._add_norm(x, None, residual, norm)
     return norm.forward(residual + layer.forward(x)) if y is None else y
 
@@ -61,7 +63,7 @@ class _Inline(ast.NodeTransformer):
 def _as_expression(definition: ast.FunctionDef) -> ast.expr | None:
     """Return what a function returns, if it only assigns to names, with each of those put in."""
     inline, docstring = _Inline(), ast.get_docstring(definition) is not None
-    *steps, last = copy.deepcopy(definition.body[docstring:]) or [None]
+    *steps, last = copy.deepcopy(definition.body[docstring:] or definition.body)
     for step in steps:
         match step:
             case ast.Assign(targets=[ast.Name(id=name)], value=value):
@@ -117,12 +119,12 @@ class DenseAddNorm(_Fusing):
         return module, [torch.randn(2, 3, width, requires_grad=True) for width in (4, 8)]
 
     def run(self, module: Any, /, x: Tensor, residual: Tensor) -> Tensor | None:  # type: ignore[override]
-        dense, layer, norm = map(module._modules.get, self.names)
-        if not (module.training and _is_ready(layer, norm)) or is_watched((layer, norm)):
+        dense, layer, norm = parts = [*map(module._modules.get, self.names)]
+        if dense is None or not (module.training and _is_ready(layer, norm)) or is_watched(parts):
             return None
-        if dense is None or not _is_private(layer, dense):
-            return None
-        return _add_norm(layer, norm, dense(x), residual)
+        return (
+            _add_norm(layer, norm, _call(dense, x), residual) if _is_private(layer, dense) else None
+        )
 
 
 _PAIRS = ("dropout1", "norm1"), ("dropout2", "norm2"), ("dropout3", "norm3")
@@ -135,10 +137,13 @@ class _TorchLayer(_Fusing):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.methods = [name for name in _PARTS if hasattr(self.cls, name)]
-        self.sites = _PAIRS[: len(self.methods)]
+        # The children in the order of their calls: each branch's, then its dropout and its norm.
+        branches = *([name] for name in self.attentions), ["linear1", "dropout", "linear2"]
+        both = zip(branches, self.pairs(), strict=True)
+        self.parts = [name for branch, pair in both for name in (*branch, *pair)]
 
     def pairs(self) -> Sequence[tuple[str, str]]:
-        return self.sites
+        return _PAIRS[: len(self.methods)]
 
     def _small(self, *lengths: int) -> tuple[nn.Module, list[Tensor]]:
         module = self.cls(8, 2, 8, batch_first=True)
@@ -152,22 +157,22 @@ class _TorchLayer(_Fusing):
         for name in self.methods:
             if name in module.__dict__ or getattr(cls, name).__module__ != self.cls.__module__:
                 return None
-        attentions = [children.get(name) for name in self.attentions]
-        sites = [(children.get(dropout), children.get(norm)) for dropout, norm in self.sites]
-        for site in sites:
-            if not _is_ready(*site) or is_watched(site):
+        parts = [*map(children.get, self.parts)]
+        first, inner, last, layer, norm = parts[-5:]
+        if None in parts or is_watched(parts) or not _is_ready(layer, norm):
+            return None
+        sites = [parts[i : i + 3] for i in range(0, 3 * len(attending), 3)]
+        for attention, *site in sites:
+            if type(attention) is not nn.MultiheadAttention or not _is_ready(*site):
                 return None
-        # A hook would see boolean masks, which the stock forward has turned into numbers.
-        if {*map(type, attentions)} != {nn.MultiheadAttention} or is_watched(attentions):
+        if not _is_private(layer, last):
             return None
-        first, inner, second = children["linear1"], children["dropout"], children["linear2"]
-        if not _is_private(sites[-1][0], second):
-            return None
-        for attend, site, (keys, mask, padding, causal) in zip(attentions, sites, attending):  # noqa: B905
+        for (attention, *site), (keys, mask, padding, causal) in zip(sites, attending, strict=True):
             keys = x if keys is None else keys
-            h = attend(x, keys, keys, padding, False, mask, is_causal=causal)[0]
-            x = _add_norm(*site, h, x)
-        return _add_norm(*sites[-1], second(inner(module.activation(first(x)))), x)
+            h = attention.forward(x, keys, keys, padding, False, mask, is_causal=causal)[0]
+            x = _add_norm(site[0], site[1], h, x)
+        h = _call(inner, module.activation(_call(first, x)))
+        return _add_norm(layer, norm, _call(last, h), x)
 
 
 def _masks(queries: int, keys: int) -> tuple[Tensor, Tensor]:
