@@ -221,7 +221,7 @@ def test_the_check_command(monkeypatch, capsys):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert main(["check"]) == 0
     assert (
-        "ok       cpu (portable), torch.float16: attention, dropout, variational"
+        "ok       cpu (portable), torch.float16: add_norm, attention, dropout, variational"
         in capsys.readouterr().out
     )
     monkeypatch.setattr(survey, "_candidates", lambda: [("broken", Faulty("arm gradient"), CPU)])

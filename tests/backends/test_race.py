@@ -1,5 +1,6 @@
 """The choice between our kernels and torch's on a GPU, with a pretended one and a fake clock."""
 
+import copy
 import json
 import os
 import re
@@ -24,6 +25,7 @@ from lbd_kernels._ops.dropout.stock import DropoutContest
 from lbd_kernels._runtime import choice, keys, ops, race, results, survey
 from tests.backends.pretend_gpu import Gpu, step, stock_step
 from tests.conftest import ROOT
+from tests.conversion.test_add_norm_blocks import Output
 from tests.conversion.test_heads import bert, block, multi_head
 
 CPU = torch.device("cpu")
@@ -428,3 +430,15 @@ def test_a_norm_is_fused_only_where_that_wins(gpu, x, monkeypatch, learn, ours):
         monkeypatch.setattr(race, "result_of", lambda contest: race._decided[contest])
         race._decided.pop(next(own for own in race._decided if "LayerNorm" in str(own)))
         drop(x, residual=x, norm=norm)  # A call that has lost does not ask again.
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LayerNorm, torch.nn.RMSNorm])
+def test_a_block_that_loses_every_race_is_the_stock_one(gpu, x, kind):
+    gpu.usual, stock = 3, Output(kind)
+    lbd.convert(model := copy.deepcopy(stock), "frozen")
+    for _ in range(2):
+        assert torch.equal(
+            seeded(model, x[..., :8], x[..., 8:]), seeded(stock, x[..., :8], x[..., 8:])
+        )
+    with pytest.raises(ValueError, match="residual must have the input's shape"):
+        model.drop(x[..., :8].contiguous(), residual=x[0, 0, :, :8], norm=model.ln)

@@ -189,6 +189,13 @@ def test_compiled_and_traced_models_run_their_own_code():
     assert compare(model, lambda model: torch.fx.symbolic_trace(model)(x, x)) == 0
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_stock_layer_can_still_be_scripted():
+    stock, x = nn.TransformerEncoderLayer(8, 2, 8).eval(), torch.randn(3, 2, 8)
+    converted(copy.deepcopy(stock))  # That edits the method, which the two share.
+    torch.testing.assert_close(torch.jit.script(stock)(x), stock(x))
+
+
 def test_a_block_that_fails_its_trial_stays_stock(monkeypatch):
     class Fresh(Output):
         pass

@@ -1,6 +1,7 @@
 """A layer's ``norm``: the kernels against torch's norm, and every call that they leave to it."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -333,6 +334,24 @@ def test_a_frozen_rate_saves_no_more_than_no_dropout_and_leaves_the_inputs_free(
         return y
 
     assert is_fused(both(drop, x, norm, then_edit, residual=residual))
+
+
+def test_a_model_that_was_built_in_inference_mode():
+    expected = Block(False)(x := torch.randn(4, 6))
+    with torch.inference_mode():
+        torch.testing.assert_close(Block()(x), expected)
+
+
+def test_the_tuner_moves_the_rate_as_it_does_unfused():
+    x, rates = torch.randn(16, 6), []
+    for model in (Block(True), Block(False)):
+        nll = functools.partial(lambda model, x: (model(x) - x).square().sum(1), model)
+        tuner = lbd.RateTuner(model, nll, [x], total_steps=10, every=1)
+        for _ in range(10):
+            tuner.step()
+        rates.append(model.drop.drop_prob)
+    assert abs(rates[0] - 0.3) > 1e-3
+    torch.testing.assert_close(*rates, rtol=1e-3, atol=0)
 
 
 def test_a_rate_that_changes_before_backward_is_an_error():

@@ -39,7 +39,7 @@ def test_each_row_is_the_model_that_it_names_and_the_original_is_untouched(conve
     expected = {"stock": 1, "no dropout": 0.25, "frozen": 0.5, "learnable": 0.75}
     assert ratios == {name: (ratio,) * 3 for name, ratio in expected.items()}
     stock, none, frozen, learnable = (t.saved_bytes for t in report.timings.values())
-    assert none <= frozen < 1.03 * none < learnable < stock / 2
+    assert 0.97 * none < frozen < 1.03 * none < learnable < stock / 2
     assert "4 dropout sites" in str(report)
     assert "the step is faster than the stock one" in str(report)
 

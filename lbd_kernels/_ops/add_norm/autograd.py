@@ -9,13 +9,14 @@ same tensors: checkpointing may recompute by one route what went by the other.
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
 from lbd_kernels._ops.add_norm.plan import Plan
 from lbd_kernels._ops.dropout.autograd import RegisteredCall, one_pass_gradients
 from lbd_kernels._runtime import gate, keys
 from lbd_kernels._runtime.gate import savable
+from lbd_kernels._runtime.keys import Key
 from lbd_kernels._runtime.rates import require_unchanged
 from lbd_kernels._runtime.routes import dispatcher
 from lbd_kernels._runtime.torch_private import bare_apply, version_of
@@ -53,6 +54,27 @@ _gradients = dispatcher(
 )
 
 
+def _run(
+    x: Tensor,
+    logit: Any,
+    bias: Any,
+    residual: Any,
+    weight: Any,
+    shift: Any,
+    plan: Plan,
+    direct: bool,
+) -> tuple[Tensor, Tensor, Key]:
+    """Return the output, the sum and the key."""
+    if direct:
+        key = plan.draw_key()
+        return *plan.forward(key, logit, x, residual, bias, weight, shift), key
+    form, key = plan.form, keys.draw_visible_key(plan.form.device)
+    call = RegisteredCall(plan.dropout, key, logit, x, bias, residual, "one-pass")
+    total = call.masked().contiguous()
+    y = norm_forward(total, weight, shift, form.eps, form.centred)
+    return y.to(form.output_dtype), total, key
+
+
 class _AddNorm(Function):
     @staticmethod
     def forward(
@@ -66,16 +88,9 @@ class _AddNorm(Function):
         plan: Plan,
         direct: bool,
     ) -> tuple[Tensor, Tensor]:
-        form, version = plan.form, None
-        if direct:
-            key = plan.draw_key()
-            y, total = plan.forward(key, logit, x, residual, bias, weight, shift)
-        else:
-            key = keys.draw_visible_key(form.device)
-            call = RegisteredCall(plan.dropout, key, logit, x, bias, residual, "one-pass")
-            total = call.masked().contiguous()
-            y = norm_forward(total, weight, shift, form.eps, form.centred).to(form.output_dtype)
-        if not form.frozen:
+        y, total, key = _run(x, logit, bias, residual, weight, shift, plan, direct)
+        version = None
+        if not plan.form.frozen:
             logit = savable(logit)
             version = version_of(logit)
         weight = None if weight is None else savable(weight)
@@ -102,4 +117,10 @@ class _AddNorm(Function):
         return *_gradients((grad_y, *ctx.saved_tensors, logit, key), request), None, None
 
 
-apply = bare_apply(_AddNorm)
+_apply = bare_apply(_AddNorm)
+
+
+def apply(operands: Any, plan: Plan, direct: bool = True) -> Tensor:
+    """The operands are in the order of ``Wanted``. If ``direct``, they have passed the gate."""
+    run: Any = _apply if is_grad_enabled() else _run
+    return run(*operands, plan, direct)[0]

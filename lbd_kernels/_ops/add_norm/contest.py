@@ -62,7 +62,7 @@ class AddNormContest(Contest):
 
         return {
             TORCH: lambda: torch.autograd.grad(unfused(), leaves, upstream),
-            "lbd": lambda: torch.autograd.grad(apply(*operands, plan, True)[0], leaves, upstream),
+            "lbd": lambda: torch.autograd.grad(apply(operands, plan), leaves, upstream),
         }
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_autocast_enabled, strided
+from torch.compiler import is_dynamo_compiling
 
 from lbd_kernels._ops.add_norm.autograd import apply
 from lbd_kernels._ops.add_norm.contest import contest_of
@@ -24,11 +25,11 @@ def add_norm(
 
     ``keep_logit`` is a tensor of one logit, or a float for a frozen rate of ``p``. The kernels draw
     the mask that dropout's own would. Operands that do not fit ``x`` also give None, so that the
-    unfused form can say what is wrong. torch.compile cannot trace this.
+    unfused form can say what is wrong. So does a call that is being compiled.
     """
     centred, eps, weight, shift = norm
     operands = x, keep_logit, bias, residual, weight, shift
-    if not PLAIN.issuperset(map(type, operands)):
+    if is_dynamo_compiling() or not PLAIN.issuperset(map(type, operands)):
         return None
     try:
         plan = plan_for(
@@ -93,12 +94,12 @@ def _direct(plan: Plan, operands: Any) -> Tensor | None:
     if not ready:
         pairs = zip(operands, plan.slots, strict=True)
         operands = [admit(t, slot) if isinstance(t, Tensor) else t for t, slot in pairs]
-    return apply(*operands, plan, True)[0]
+    return apply(operands, plan)
 
 
 def _intercepted(plan: Plan, operands: Any) -> Tensor | None:
     takes = _match(plan, operands) and _is_chosen(plan, operands)
-    return apply(*operands, plan, False)[0] if takes else None
+    return apply(operands, plan, False) if takes else None
 
 
 _NAMES = "a dropout's input", "keep_logit", "a dropout's bias", "a dropout's residual"

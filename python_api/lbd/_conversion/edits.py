@@ -22,7 +22,7 @@ _BLANK = vars(nn.Module())
 # Attributes that a dropout layer gains in the course of its life.
 _GAINED = (
     *("_origin", "_given", "_marker", "_stock", "_p_before_off", "_held", "_tuned"),
-    *("_times_trained", "_copies_input", "_input_is_edited", "_met_arm"),
+    *("_times_trained", "_copies_input", "_input_is_edited"),
 )
 
 

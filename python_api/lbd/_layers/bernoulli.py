@@ -27,7 +27,6 @@ class BernoulliDropout(Rates):
     """The forward pass. Subclasses say where the features of an input are."""
 
     _takes_operands = False  # It has been called with a bias, a residual or a norm.
-    _met_arm = False  # Its rate has been in one of arm_loss's passes, with a norm to fuse.
     _copies_input = False  # convert sets it, and habits.py clears it.
     _input_is_edited: bool | None = None
 
@@ -65,10 +64,9 @@ class BernoulliDropout(Rates):
     def _add_norm(self, x: Tensor, bias: Any, residual: Any, norm: Any) -> Tensor | None:
         """Return the output from one kernel, or None. The norm is stock, and has no hooks."""
         p, logit = self._p, self._own_logit()
-        if logit is not None and not self._met_arm and passes.state.current is not None:
-            # For good: a checkpoint's recomputation is outside the pass, and must save the same.
-            self._met_arm = True
-        if self._met_arm or not (self.training and 0 < p < 1 and self._can_add_norm()):
+        if logit is not None and passes.has_met(self):
+            return None
+        if not (self.training and 0 < p < 1 and self._can_add_norm()):
             return None
         if type(x) is not Tensor or x.is_nested or x.shape[-1:] != norm.normalized_shape:
             return None

@@ -4,6 +4,7 @@
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -120,6 +121,21 @@ state = _State()
 
 def is_extra() -> bool:
     return state.current is not None and state.current.extra
+
+
+_met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def has_met(layer: nn.Module) -> bool:
+    """Whether a pass is running, or was when the layer asked before.
+
+    A layer that saves other tensors in a pass must go on doing so: a checkpoint's recomputation is
+    outside the pass, and cannot be told from that of a plain call.
+    """
+    if state.current is None:
+        return layer in _met
+    _met.add(layer)
+    return True
 
 
 def _next_flips(current: Pass, call: DropoutCall) -> tuple[Tensor, Tensor] | None:
