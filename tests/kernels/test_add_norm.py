@@ -337,14 +337,15 @@ def test_a_frozen_rate_saves_no_more_than_no_dropout_and_leaves_the_inputs_free(
 
 
 def test_a_model_that_was_built_in_inference_mode():
-    expected = Block(False)(x := torch.randn(4, 6))
+    x = torch.randn(4, 6)
+    expected = Block(False)(x)
     with torch.inference_mode():
         torch.testing.assert_close(Block()(x), expected)
 
 
 def test_the_tuner_moves_the_rate_as_it_does_unfused():
     x, rates = torch.randn(16, 6), []
-    for model in (Block(True), Block(False)):
+    for model in map(Block, (True, False)):
         nll = functools.partial(lambda model, x: (model(x) - x).square().sum(1), model)
         tuner = lbd.RateTuner(model, nll, [x], total_steps=10, every=1)
         for _ in range(10):

@@ -57,12 +57,18 @@ def _uniforms(
 
 @triton.jit
 def _normed(
-    total: tl.tensor, inside: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CENTRED: tl.constexpr
+    total: tl.tensor,
+    inside: tl.tensor,
+    exists: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    CENTRED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the normalised row, and what it was multiplied by. Both rows are 0 outside."""
     if CENTRED:
         total = tl.where(inside, total - _row_sum(total) * (1.0 / WIDTH), 0.0)
-    scale = tl.rsqrt(_row_sum(total * total) * (1.0 / WIDTH) + eps)
+    # A row past the end is all zeros, which an eps of 0 would turn to NaN.
+    scale = tl.rsqrt(_row_sum(total * total) * (1.0 / WIDTH) + tl.where(exists, eps, 1.0))
     return total * scale, scale
 
 
@@ -107,7 +113,7 @@ def add_norm_forward_kernel(
             value += _load(residual, at, real)
         rounded = value.to(total.dtype.element_ty)  # The norm sees what backward will.
         tl.store(total + at, rounded, mask=real)
-        value, _ = _normed(rounded.to(tl.float32), inside, eps, WIDTH, CENTRED)
+        value, _ = _normed(rounded.to(tl.float32), inside, own < rows, eps, WIDTH, CENTRED)
         if weight is not None:
             value *= weights
         if shift is not None:
@@ -161,9 +167,7 @@ def add_norm_backward_kernel(
         real = column < tl.where(own < rows, WIDTH, 0)
         at = _partner(own, rows, outer, SWAP) * WIDTH + column
         g = _load(grad_y, at, real)
-        # A row past the end is all zeros, and an eps of 0 would make its shares NaN.
-        floor = tl.where(own < rows, eps, 1.0)
-        normed, factor = _normed(_load(total, at, real), inside, floor, WIDTH, CENTRED)
+        normed, factor = _normed(_load(total, at, real), inside, own < rows, eps, WIDTH, CENTRED)
         by_weight += g * normed
         by_shift += g
         if weight is not None:
