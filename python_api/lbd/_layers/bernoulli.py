@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from lbd._common.modules import NARROW, is_watched, warn_narrowed
+from lbd._common.modules import NARROW, must_be_called, warn_narrowed
 from lbd._layers import fusion, habits, passes
 from lbd._layers.rates import Rates, collapse_checks, keep_logit_of
 from lbd._layers.symbolic import record_call
@@ -84,7 +84,9 @@ class BernoulliDropout(Rates):
             self._takes_operands = True
         if not torch.compiler.is_compiling() and type(norm) in fusion.NORMS:
             # With nothing else fused, a converted layer has the stock one's habits to keep.
-            declines = (self._origin and bias is None and residual is None) or is_watched((norm,))
+            declines = (self._origin and bias is None and residual is None) or must_be_called(
+                (norm,)
+            )
             if not declines and (y := self._add_norm(x, bias, residual, norm)) is not None:
                 return y
         fusion.check_norm(norm, x)

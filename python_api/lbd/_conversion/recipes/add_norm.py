@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lbd._common.modules import is_watched
+from lbd._common.modules import must_be_called
 from lbd._conversion import blocks, bytecode, routes
 from lbd._conversion.source import dotted
 from lbd._conversion.tree import Tree, join
@@ -120,7 +120,11 @@ class DenseAddNorm(_Fusing):
 
     def run(self, module: Any, /, x: Tensor, residual: Tensor) -> Tensor | None:  # type: ignore[override]
         dense, layer, norm = parts = [*map(module._modules.get, self.names)]
-        if dense is None or not (module.training and _is_ready(layer, norm)) or is_watched(parts):
+        if (
+            dense is None
+            or not (module.training and _is_ready(layer, norm))
+            or must_be_called(parts)
+        ):
             return None
         return (
             _add_norm(layer, norm, _call(dense, x), residual) if _is_private(layer, dense) else None
@@ -159,7 +163,7 @@ class _TorchLayer(_Fusing):
                 return None
         parts = [*map(children.get, self.parts)]
         first, inner, last, layer, norm = parts[-5:]
-        if None in parts or is_watched(parts) or not _is_ready(layer, norm):
+        if None in parts or must_be_called(parts) or not _is_ready(layer, norm):
             return None
         sites = [parts[i : i + 3] for i in range(0, 3 * len(attending), 3)]
         for attention, *site in sites:
