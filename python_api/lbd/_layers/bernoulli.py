@@ -84,13 +84,13 @@ class BernoulliDropout(Rates):
             self._takes_operands = True
         if not torch.compiler.is_compiling() and type(norm) in fusion.NORMS:
             # With nothing else fused, a converted layer has the stock one's habits to keep.
-            declines = (self._origin and bias is None and residual is None) or must_be_called(
-                (norm,)
-            )
+            careful = self._origin and bias is None and residual is None
+            declines = careful or must_be_called((norm,))
             if not declines and (y := self._add_norm(x, bias, residual, norm)) is not None:
                 return y
-        fusion.check_norm(norm, x)
-        return norm(BernoulliDropout.forward(self, x, bias=bias, residual=residual))
+        total = BernoulliDropout.forward(self, x, bias=bias, residual=residual)
+        fusion.check_norm(norm, total)
+        return norm(total)
 
     def forward(
         self,

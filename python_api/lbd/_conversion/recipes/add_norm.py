@@ -120,15 +120,11 @@ class DenseAddNorm(_Fusing):
 
     def run(self, module: Any, /, x: Tensor, residual: Tensor) -> Tensor | None:  # type: ignore[override]
         dense, layer, norm = parts = [*map(module._modules.get, self.names)]
-        if (
-            dense is None
-            or not (module.training and _is_ready(layer, norm))
-            or must_be_called(parts)
-        ):
+        if dense is None or not (module.training and _is_ready(layer, norm)):
             return None
-        return (
-            _add_norm(layer, norm, _call(dense, x), residual) if _is_private(layer, dense) else None
-        )
+        if must_be_called(parts) or not _is_private(layer, dense):
+            return None
+        return _add_norm(layer, norm, _call(dense, x), residual)
 
 
 _PAIRS = ("dropout1", "norm1"), ("dropout2", "norm2"), ("dropout3", "norm3")
