@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from bench.vision import import_torchvision
+from lbd_kernels._ops.add_norm import plan as norm_plan
 from lbd_kernels._ops.dropout import plan
 from lbd_kernels._ops.lora import prepare as lora
 from lbd_kernels._ops.variational import sampling
@@ -50,6 +51,7 @@ def forget_plans():
     for cache in (plan.plan_for, plan.plan_of, sampling._cached_plan, choice.bind):
         cache.cache_clear()
     lora.plan_for.cache_clear()
+    norm_plan.plan_for.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,8 @@ from bench import pretrained, report
 from bench.papers import cifar10_data
 from bench.speed import memory, timing
 
-_RATE, _BATCH, _SIDE, _LEARNING_RATE = 0.3, 32, 70, 2e-5
+# Chosen with the stock model, on training images that it did not train on.
+_RATE, _BATCH, _SIDE, _LEARNING_RATE = 0.1, 32, 84, 1e-5
 
 
 class _Length(NamedTuple):
@@ -27,7 +28,7 @@ class _Length(NamedTuple):
 _LENGTHS = {
     "smoke": _Length(2, 2, 8),
     "reduced": _Length(2, 20, 500),
-    "paper": _Length(3, 80, 2000),
+    "paper": _Length(3, 60, 2000),
 }
 
 
@@ -53,11 +54,15 @@ def _train(seed: int, data: Any, preset: str, device: torch.device) -> dict[str,
     options = {"num_labels": 10, "drop_path_rate": _RATE}
     auto, length = "AutoModelForImageClassification", _LENGTHS[preset]
     stock = pretrained.model(auto, pretrained.DINOV2, preset == "smoke", **options).to(device)
+    nn.init.zeros_(stock.classifier.weight)
+    blocks = stock.dinov2.encoder.layer
+    for i, block in enumerate(blocks):  # The config gives every block the same rate.
+        block.drop_path.drop_prob = _RATE * (i + 1) / len(blocks)
     models = {"stock": stock, "lbd": copy.deepcopy(stock)}
     lbd.convert(models["lbd"], "frozen")
     seconds, optimizers = dict.fromkeys(models, 0.0), {}
     for name, model in models.items():
-        head = {"params": model.classifier.parameters(), "lr": 100 * _LEARNING_RATE}
+        head = {"params": model.classifier.parameters(), "lr": 200 * _LEARNING_RATE}
         optimizers[name] = torch.optim.AdamW(
             [{"params": model.dinov2.parameters()}, head], fused=True, lr=_LEARNING_RATE
         )
@@ -99,7 +104,7 @@ def run(arguments: Namespace) -> None:
             [name, each, mean, f"{fmean(nll):.3f}", f"{fmean(seconds):.0f}", f"{ratio:.2f}"]
         )
     text = (
-        f"# Fine-tuning DINOv2-small\n\nCIFAR-10 at {_SIDE} pixels, with drop path at {_RATE}: "
+        f"# Fine-tuning DINOv2-small\n\nCIFAR-10 at {_SIDE} pixels, with drop path rising to {_RATE}: "
         f"{length.steps} steps of {_BATCH} images, on {arguments.threads[-1]} threads, and "
         f"{length.tested:,} test images. Times include the optimiser and lbd's first checks."
         "\n\n"

@@ -303,7 +303,24 @@ def test_torchs_tools_take_it_for_what_it_was():
 def test_a_call_leaves_to_torch_what_only_torch_takes():
     x = torch.ones(999)
     nested = torch.nested.nested_tensor([x, x[:5]], layout=torch.jagged)
-    assert (converted(Functional(), "frozen")(nested).values() == 0).any()
+    for module in (Functional(), nn.Dropout()):
+        assert (converted(module, "frozen")(nested).values() == 0).any()
+
+
+def test_hooks_may_go_between_a_checkpointed_pass_and_its_backward():
+    lbd.convert(model := models.bert(hidden_size=256).train(), "frozen")
+    model.gradient_checkpointing_enable()
+    inputs, found = models.text(), []
+    for leaves_early in (False, True):
+        torch.manual_seed(1)
+        with model.bert.encoder.layer[0].output.dense.register_forward_hook(
+            lambda *_: None
+        ) as hook:
+            y = model(**inputs).logits.sum()
+            if leaves_early:
+                hook.remove()
+            found.append(torch.autograd.grad(y, [*model.parameters()]))
+    torch.testing.assert_close(*found)
 
 
 def test_a_pickle_reaches_its_layers_in_a_new_process(tmp_path):

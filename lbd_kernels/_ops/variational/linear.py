@@ -20,7 +20,7 @@ from lbd_kernels._runtime.torch_private import bare_apply
 
 def _exp(x: Tensor) -> Tensor:
     """On AMD's processors MKL's exp takes nearly three times as long as these two sweeps."""
-    return x.mul(math.log2(math.e)).exp2_() if x.is_cpu and x.itemsize == 4 else x.exp()
+    return x.mul(math.log2(math.e)).exp2() if x.is_cpu and x.itemsize == 4 else x.exp()
 
 
 class _Linear(Function):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common.libraries import records_nothing
+from lbd_kernels import torch_private
 
 NARROW = (torch.bfloat16, torch.float16)
 ROUTES = "_lbd_routes"  # The attribute of a module whose calls go to layers.
@@ -96,6 +97,11 @@ def is_watched(modules: Iterable[nn.Module]) -> bool:
         ):
             return True
     return False
+
+
+def must_be_called(modules: Iterable[nn.Module]) -> bool:
+    """As :func:`is_watched`, but the hooks that torch runs for every module count too."""
+    return is_watched(modules) or bool(torch_private.has_global_hooks())
 
 
 def tensors_in(value: Any) -> list[Tensor]:

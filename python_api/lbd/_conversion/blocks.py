@@ -5,7 +5,7 @@ or the module has none, the method goes on as it was written.
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -17,7 +17,7 @@ from lbd._conversion import bytecode, routes
 from lbd._conversion.sites import Recipe
 from lbd._conversion.source import Source
 from lbd._conversion.tree import Tree
-from lbd_kernels import choose_backend, torch_private
+from lbd_kernels import choose_backend
 
 BLOCK = "_lbd_block"
 
@@ -86,17 +86,6 @@ def has_source(cls: type) -> bool:
         return bool(opened(forward_of(cls)))
     except LookupError:
         return False
-
-
-def is_watched(modules: Iterable[nn.Module]) -> bool:
-    """Whether a hook, or a replaced forward, would miss a call or be shown other tensors."""
-    for module in modules:
-        own = module.__dict__
-        if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
-            return True
-        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
-            return True
-    return bool(torch_private.has_global_hooks())
 
 
 def agrees(block: Block, build: Callable[[], tuple[nn.Module, Sequence[Any]]]) -> bool:

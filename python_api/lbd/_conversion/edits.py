@@ -129,6 +129,6 @@ def mean_rate(layer: BernoulliDropout) -> float:
 def refuse_operands(model: nn.Module, layer: nn.Module) -> None:
     if isinstance(layer, BernoulliDropout) and layer._takes_operands:
         raise TypeError(
-            f"{name_in(model, layer)} is called with a bias or a residual, which no stock dropout "
-            "takes. Load the state_dict into a model that adds them outside the layer."
+            f"{name_in(model, layer)} is called with a bias or a residual or a norm, which no "
+            "stock dropout takes. Load the state_dict into a model that has them outside the layer."
         )

@@ -22,7 +22,6 @@ from lbd_kernels import LoraAdapter, redrawing_linear
 class LoraDropout(LearnableDropout):
     """It marks its output with the call that made it."""
 
-    _was_watched = False  # Hooks kept its last forward pass from being one node.
     _has_adapted = False
 
     def _expect_edits(self, hints: list[bool]) -> None:

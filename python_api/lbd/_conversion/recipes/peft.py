@@ -143,14 +143,7 @@ class LoraBlock(blocks.Block):
             and type(scaling) in (int, float)
             and a.requires_grad  # If not, peft saves no input.
         )
-        if not plain:
-            return None
-        # A recomputation must save what its forward pass did, whatever hooks have come or gone.
-        if not torch_private.in_backward():
-            watched = blocks.is_watched((base, layer, first, second))
-            if watched != layer._was_watched:
-                layer._was_watched = watched
-        if layer._was_watched:
+        if not plain or layer._is_watched((base, layer, first, second)):
             return None
         weight, bias = base._parameters["weight"], base._parameters["bias"]
         weight = weight.T if turned else weight
