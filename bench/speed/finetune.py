@@ -104,9 +104,9 @@ def run(arguments: Namespace) -> None:
             [name, each, mean, f"{fmean(nll):.3f}", f"{fmean(seconds):.0f}", f"{ratio:.2f}"]
         )
     text = (
-        f"# Fine-tuning DINOv2-small\n\nCIFAR-10 at {_SIDE} pixels, with drop path rising to {_RATE}: "
-        f"{length.steps} steps of {_BATCH} images, on {arguments.threads[-1]} threads, and "
-        f"{length.tested:,} test images. Times include the optimiser and lbd's first checks."
+        f"# Fine-tuning DINOv2-small\n\nCIFAR-10 at {_SIDE} pixels, with drop path rising to "
+        f"{_RATE}: {length.steps} steps of {_BATCH} images, on {arguments.threads[-1]} threads, "
+        f"and {length.tested:,} test images. Times include the optimiser and lbd's first checks."
         "\n\n"
     ) + report.table(["", "Accuracy by seed", "Mean ± sd", "NLL", "Seconds", "Ratio"], rows)
     result = {"preset": arguments.preset, "runs": runs}

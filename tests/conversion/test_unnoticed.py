@@ -12,6 +12,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
+import transformers
 from torch import nn
 
 import lbd
@@ -308,12 +309,15 @@ def test_a_call_leaves_to_torch_what_only_torch_takes():
 
 
 def test_hooks_may_go_between_a_checkpointed_pass_and_its_backward():
-    lbd.convert(model := models.bert(hidden_size=256).train(), "frozen")
+    sizes = {"hidden_size": 384, "num_hidden_layers": 1, "intermediate_size": 8, "vocab_size": 99}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes)).train()
+    lbd.convert(model, "frozen")
+    dense = model.bert.encoder.layer[0].output.dense
     model.gradient_checkpointing_enable()
     inputs, found = models.text(), []
     for leaves_early in (False, True):
         torch.manual_seed(1)
-        with model.bert.encoder.layer[0].output.dense.register_forward_hook(
+        with dense.register_forward_hook(
             lambda *_: None
         ) as hook:
             y = model(**inputs).logits.sum()
