@@ -40,6 +40,7 @@ _CHECKS = {  # The names of tests in tests/backends/test_gpu.py hold these words
     "torch.compile": "compiled",
     "a side stream and a second GPU": "side_stream or second_gpu",
     "attention": "attentions",
+    "dropped paths": "dropped_examples",
     "the choice by time": "raced",
     "host syncs": "waits",
 }

@@ -310,3 +310,19 @@ def test_a_raced_step_draws_what_later_ones_do(gpu, tmp_path, monkeypatch):
             outputs.append(drop(lbd.functional.scaled_dot_product_attention(x, x, x, None, 0.1)))
     assert torch.equal(*outputs)
     assert [(r.faults, r.untimed) for r in seen.values()] == [({}, "")] * 2 * x.is_cuda
+
+
+@pytest.mark.parametrize("tuned_sizes", [False, True])
+def test_a_branch_skips_dropped_examples(gpu, tuned_sizes, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", tuned_sizes)
+    layer, branch = lbd.LearnableDropPath(0.5, learn=False), torch.nn.Conv1d(64, 64, 1).to(gpu)
+    x = torch.randn(64, 64, 256, device=gpu, requires_grad=True)
+    y = layer.residual(branch, x)
+    kept = (y != x).flatten(1).any(1)[:, None, None]
+    assert layer._verdicts and not any(layer._verdicts.values())  # noqa: PT018
+    assert 16 < kept.sum() < 48
+    found = [
+        (z, *torch.autograd.grad(z.sin().mean(), [x, branch.weight]))
+        for z in (y, x + 2 * kept * branch(x))
+    ]
+    torch.testing.assert_close(*found, rtol=1e-2, atol=1e-2)

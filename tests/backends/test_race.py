@@ -226,6 +226,14 @@ def test_where_torch_wins_drop_path_is_timms(gpu, x):
         assert torch.equal(seeded(lbd.LearnableDropPath(0.3, learn=False), x), expected)
 
 
+@pytest.mark.parametrize(("width", "skips"), [(2**14 - 1, False), (2**14, True)])
+def test_a_gpu_skips_dropped_examples_only_in_a_large_batch(gpu, width, skips):
+    layer, sizes = lbd.LearnableDropPath(0.5, learn=False), []
+    gpu.usual = 3
+    layer.residual(lambda x: sizes.append(len(x)) or x.neg(), torch.ones(64, width))
+    assert (sizes[-1] < 64) == skips
+
+
 def test_a_lost_race_leaves_other_layers_on_such_inputs_alone(gpu):
     gpu.usual, x = 3, torch.ones(40, 4)
     lbd.LearnableDropout(learn=False)(x)

@@ -317,9 +317,7 @@ def test_hooks_may_go_between_a_checkpointed_pass_and_its_backward():
     inputs, found = models.text(), []
     for leaves_early in (False, True):
         torch.manual_seed(1)
-        with dense.register_forward_hook(
-            lambda *_: None
-        ) as hook:
+        with dense.register_forward_hook(lambda *_: None) as hook:
             y = model(**inputs).logits.sum()
             if leaves_early:
                 hook.remove()

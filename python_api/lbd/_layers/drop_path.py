@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lbd._common.modules import all_modules
 from lbd._layers.bernoulli import BernoulliDropout
-from lbd._layers.skipping import Paths, Verdicts, can_skip, rate_to_skip_at
+from lbd._layers.skipping import Paths, Verdicts, can_skip, is_worth_skipping, rate_to_skip_at
 from lbd_kernels import Fused, chosen_backend, is_accelerated, torch_drops_examples, torch_private
 
 
@@ -82,7 +82,7 @@ class LearnableDropPath(BernoulliDropout, torch_private.AnyDropout):
             x = paths.enter(self, x)
             return paths.drop(self, branch(x), False) + x
 
-        if not torch.compiler.is_compiling() and rate_to_skip_at(self):
+        if not torch.compiler.is_compiling() and is_worth_skipping(x) and rate_to_skip_at(self):
             code, values = _reach_of(branch)
             roots = [value for value in values if isinstance(value, nn.Module)]
             parts = [all_modules(root) for root in roots]

@@ -21,10 +21,12 @@ from lbd._layers import passes
 from lbd._layers.gradient_block import is_blocked
 from lbd._layers.host_rates import rate_on_host
 from lbd._layers.kept_rows import Rows, rows_of
-from lbd_kernels import is_capturing, torch_private
+from lbd_kernels import is_accelerated, is_capturing, torch_private
 
 _MOST_KINDS = 256  # Of call, for each layer. Any further kind is computed whole.
 _SIZES = 8  # How many batch sizes cuDNN gets to tune for.
+# Elements. With fewer, a fast GPU waits for Python, which gathering adds to. Modelled, not timed.
+_LEAST_ON_A_GPU = 2**20
 _PLAIN = (type(None), bool, str, torch.dtype, torch.device)
 Run = Callable[["Paths", Tensor], Any]
 
@@ -219,6 +221,15 @@ def _is_recorded() -> bool:
     return traced or torch_private.is_transforming() or torch.jit.is_tracing() or is_capturing()
 
 
+def is_worth_skipping(x: Any) -> bool:
+    """Whether this is a batch, and one whose rows take longer than gathering them would."""
+    if type(x) is not Tensor or x.is_nested or not x.dim() or x.shape[0] < 2:
+        return False
+    if is_accelerated(x) and x.numel() < _LEAST_ON_A_GPU:
+        return False
+    return x.layout is torch.strided and x.is_floating_point() and not x.is_meta
+
+
 def can_skip(
     layer: Any,
     run: Run,
@@ -234,15 +245,13 @@ def can_skip(
     Args:
         layer: A drop path that is on.
         run: Runs the branches on a batch.
-        x: The batch.
+        x: The batch, which has passed :func:`is_worth_skipping`.
         modules: All that the branches may call.
         given: The call's other inputs.
         watched: Those on which a hook would see a part of the batch.
         held: Containers that the run may add to.
     """
-    if type(x) is not Tensor or x.layout is not torch.strided or x.is_nested or x.is_meta:
-        return False
-    if not x.dim() or len(x) < 2 or not x.is_floating_point() or _is_recorded():
+    if _is_recorded():
         return False
     verdicts = layer._verdicts
     if passes.state.current is not None and not verdicts.met_arm:

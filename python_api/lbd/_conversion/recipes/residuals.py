@@ -16,7 +16,7 @@ from lbd._conversion.blocks import Block, Blocks, forward_of, has_source, opened
 from lbd._conversion.source import Source, dotted
 from lbd._conversion.tree import Tree, join
 from lbd._layers.drop_path import LearnableDropPath
-from lbd._layers.skipping import Paths, can_skip, rate_to_skip_at
+from lbd._layers.skipping import Paths, can_skip, is_worth_skipping, rate_to_skip_at
 from lbd_kernels import torch_private
 
 _LIBRARIES = "timm.", "torchvision.", "transformers."
@@ -99,7 +99,9 @@ def _drop_paths(module: nn.Module) -> dict[str, Any]:
 
 class SkipsDroppedPaths(Block):
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        layers = _drop_paths(module) if module.training else {}
+        if not (module.training and args and is_worth_skipping(args[0])):
+            return None
+        layers = _drop_paths(module)
         layer = next(filter(rate_to_skip_at, layers.values()), None)
         if layer is None:
             return None
