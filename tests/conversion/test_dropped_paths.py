@@ -309,6 +309,12 @@ class TestResidual:
         assert (kept.float().mean(0) - 0.75).abs().max() < 0.04
         assert kept.sum(1).float().var().item() == pytest.approx(8 * 0.25 * 0.75, rel=0.1)
 
+    @pytest.mark.parametrize("long_row", [1, 10**9])
+    def test_it_saves_no_rows_of_its_own(self, long_row, monkeypatch):
+        monkeypatch.setattr(kept_rows, "_LONG_ROW", long_row)
+        layer, x = lbd.LearnableDropPath(0.4, learn=False), torch.randn(20, 99, requires_grad=True)
+        assert _saved_bytes(layer, lambda layer: layer.residual(torch.neg, x)) <= 8 * len(x)
+
     def test_with_none_kept_the_weights_get_zeros(self):
         linear, x = nn.Linear(3, 3), torch.randn(4, 3, requires_grad=True)
         y = lbd.LearnableDropPath(1 - 1e-9, learn=False).residual(linear, x)

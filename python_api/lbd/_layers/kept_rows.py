@@ -41,7 +41,7 @@ class Rows:
             index, part = index[: self.live], part[: self.live]
         if order is not None:
             x, part = x.permute(order), part.permute(order)
-        y = x.to(dtype).contiguous().index_add(0, index, part.to(dtype), alpha=scale)
+        y = _index_add(x.to(dtype).contiguous(), part.to(dtype), index, scale)
         return y if order is None else y.movedim([*range(y.dim())], order)
 
 
@@ -71,6 +71,20 @@ def rows_of(indices: Sequence[int], live: int, x: Tensor) -> Rows:
 def _empty(x: Tensor, rows: int, order: list[int] | None, dtype: torch.dtype) -> Tensor:
     shape, order = (rows, *x.shape[1:]), order or [*range(x.dim())]
     return torch.empty_permuted(shape, order, dtype=dtype, device=x.device)
+
+
+class _IndexAdd(Function):
+    """torch's own would save the part, only to know its shape."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, part: Tensor, index: Tensor, scale: float) -> Tensor:
+        ctx.rest = index, scale
+        return x.index_add(0, index, part, alpha=scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        index, scale = ctx.rest
+        return gradient, gradient.index_select(0, index).mul_(scale), None, None
 
 
 class _Take(Function):
@@ -107,4 +121,4 @@ class _Put(Function):
         return *_Take.apply(gradient, *ctx.rest), None, None, None, None
 
 
-_take, _put = torch_private.bare_apply(_Take), torch_private.bare_apply(_Put)
+_index_add, _take, _put = map(torch_private.bare_apply, (_IndexAdd, _Take, _Put))
