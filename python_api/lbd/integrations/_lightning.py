@@ -27,7 +27,7 @@ class LightningMixin:
     """
 
     _rate_tuner: RateTuner | RateSchedule | None = None
-    _rate_tuner_loss: Tensor | None = None  # What has gone into backward since the last step.
+    _rate_tuner_losses: tuple[Tensor, ...] = ()  # What has gone into backward since the last step.
     _rate_tuner_state: dict[str, Any] | None = None  # From a checkpoint.
     _rate_tuner_hook: Any = None
     _rate_tuner_is_due = False
@@ -39,7 +39,8 @@ class LightningMixin:
         """Return a :class:`lbd.RateTuner` or :class:`lbd.RateSchedule`, as training starts.
 
         It is stepped with the first optimiser, in the trainer's precision, and kept in checkpoints.
-        Its training loss is the sum of those that went into that step's backward passes.
+        A tuner without ``train`` gets the mean loss of that step's batches. With manual
+        optimisation it gets the sum of those that went into backward.
         """
         return None
 
@@ -67,7 +68,7 @@ class LightningMixin:
         self._end_tuning()
         if type(self).configure_sparsifier is not LightningMixin.configure_sparsifier:
             self._start_sparsifying()
-        self._rate_tuner_is_due, self._rate_tuner_loss = False, None
+        self._rate_tuner_is_due, self._rate_tuner_losses = False, ()
         tuner = self._rate_tuner = self.configure_rate_tuner()
         if tuner is not None:
             if self._rate_tuner_state is not None and self.trainer.ckpt_path is not None:
@@ -87,14 +88,17 @@ class LightningMixin:
             )
             if scaler is not None:  # In float16 the hook gets the scaled loss.
                 own = own / scaler.scale(own.new_ones(()))
-            before = self._rate_tuner_loss
-            self._rate_tuner_loss = own if before is None else before + own
+            self._rate_tuner_losses += (own,)
         super().on_before_backward(loss)  # type: ignore[misc]
 
     def _step_tuner(self: Any, *_: Any) -> None:
-        loss, self._rate_tuner_loss, self._rate_tuner_is_due = self._rate_tuner_loss, None, False
+        parts, self._rate_tuner_losses, self._rate_tuner_is_due = self._rate_tuner_losses, (), False
+        loss = sum(parts) if parts else math.nan  # A step may skip its batches.
+        if parts and self.automatic_optimization:
+            # Lightning divides each loss by a full window's length, also in a shorter window.
+            loss = loss * self.trainer.accumulate_grad_batches / len(parts)
         with self.trainer.precision_plugin.forward_context():
-            self._rate_tuner.step(math.nan if loss is None else loss)  # A step may skip its batch.
+            self._rate_tuner.step(loss)
 
     def _catch_up(self) -> None:
         """After a float16 overflow, Lightning counts a step that the optimiser did not take."""
