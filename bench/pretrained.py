@@ -11,7 +11,7 @@ from bench.report import BenchError
 from bench.vision import import_torchvision
 
 MINILM, DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
-DINOV2 = "facebook/dinov2-small"
+DINOV2, RESNET = "facebook/dinov2-small", "timm/resnet18.a1_in1k"
 _TINY = {"vocab_size": 257, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 _STAND_INS: dict[str, tuple[str, dict[str, Any]]] = {
     MINILM: ("bert", {"intermediate_size": 40}),
@@ -45,6 +45,19 @@ def model(auto: str, name: str, smoke: bool, **config: Any) -> Any:
         return getattr(hf, auto).from_pretrained(name, dtype=torch.float32, **config).train()
     except OSError as error:
         raise unavailable(name, error) from error
+
+
+def resnet(smoke: bool, **options: Any) -> torch.nn.Module:
+    """ResNet-18, with a new head for ten classes."""
+    import_torchvision()
+    import timm
+
+    if smoke:
+        return timm.create_model("resnet18", num_classes=10, channels=(8, 8, 16, 16), **options)
+    try:
+        return timm.create_model(f"hf-hub:{RESNET}", pretrained=True, num_classes=10, **options)
+    except OSError as error:
+        raise unavailable(RESNET, error) from error
 
 
 def tokens(name: str, texts: list[str], smoke: bool) -> list[list[int]]:

@@ -1,6 +1,7 @@
 """Each task's examples. A seed has its own to train and validate on, and all share a test set."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -57,6 +58,18 @@ def images(source: str, folder: Path, sizes: Sizes, seed: int, smoke: bool) -> D
     return Data(a, b, c)
 
 
+def mislabelled(source: str, folder: Path, sizes: Sizes, seed: int, smoke: bool) -> Data:
+    """In each of the three parts, 30% of the images get a label at random."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def spoil(x: Tensor, y: Tensor) -> Examples:
+        chosen = torch.rand(len(y), generator=generator) < 0.3
+        return x, torch.randint(10, y.shape, generator=generator).where(chosen, y)
+
+    a, b, c = (spoil(*part) for part in images(source, folder, sizes, seed, smoke)[:3])
+    return Data(a, b, c)
+
+
 def uci(name: str, folder: Path, sizes: Sizes, seed: int, smoke: bool) -> Data:
     """Each seed has its own standard split, and so its own test rows."""
     parts = _split(*_tensors(uci_data.load(folder, name, seed + 1)[seed]), sizes, seed)
@@ -69,9 +82,17 @@ def uci(name: str, folder: Path, sizes: Sizes, seed: int, smoke: bool) -> Data:
     return Data(a, b, c, y.std().item())
 
 
-def questions(tokenizer: str | None, folder: Path, sizes: Sizes, seed: int, smoke: bool) -> Data:
+def questions(
+    tokenizer: str | None,
+    folder: Path,
+    sizes: Sizes,
+    seed: int,
+    smoke: bool,
+    read: Callable[[Path], tuple[texts.Questions, texts.Questions]] = texts.trec,
+    length: int = _QUESTION,
+) -> Data:
     """Rows of tokens, padded with 0. Without a tokenizer, each word that occurs twice is one."""
-    parts = texts.trec(folder)
+    parts = read(folder)
     counts = Counter(word for text in parts[0].texts for word in text.lower().split())
     words = {word: i for i, word in enumerate((w for w, n in counts.items() if n > 1), 2)}
 
@@ -80,7 +101,7 @@ def questions(tokenizer: str | None, folder: Path, sizes: Sizes, seed: int, smok
             rows = [[words.get(word, 1) for word in text.lower().split()] for text in part.texts]
         else:
             rows = pretrained.tokens(tokenizer, part.texts, smoke)
-        padded = [(row + [0] * _QUESTION)[:_QUESTION] for row in rows]
+        padded = [(row + [0] * length)[:length] for row in rows]
         return torch.tensor(padded), torch.tensor(part.labels)
 
     return _split(encode(parts[0]), encode(parts[1]), sizes, seed)

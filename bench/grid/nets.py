@@ -73,11 +73,11 @@ class LanguageModel(Classifier):
         return self.model(tokens, use_cache=False).logits
 
 
-def encoder(p: float, data: Data, smoke: bool) -> nn.Module:
+def encoder(p: float, data: Data, smoke: bool, classes: int = TREC_CLASSES) -> nn.Module:
     """Its word embeddings are frozen: the few examples use hardly any of them."""
     rates = {"hidden_dropout_prob": p, "attention_probs_dropout_prob": p}
     auto = "AutoModelForSequenceClassification"
-    model = pretrained.model(auto, pretrained.MINILM, smoke, num_labels=TREC_CLASSES, **rates)
+    model = pretrained.model(auto, pretrained.MINILM, smoke, num_labels=classes, **rates)
     model.get_input_embeddings().requires_grad_(False)
     return Classifier(model)
 
@@ -112,6 +112,24 @@ def vit(p: float, data: Data, smoke: bool) -> nn.Module:
 
     sizes: dict[str, Any] = {"embed_dim": 64, "depth": 4, "num_heads": 4, "mlp_ratio": 2}
     return VisionTransformer(32, 8, num_classes=10, **sizes, proj_drop_rate=p, drop_path_rate=p)
+
+
+def resnet(p: float, data: Data, smoke: bool) -> nn.Module:
+    model = pretrained.resnet(smoke, drop_rate=p, drop_path_rate=p)
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+class Gru(nn.Module):
+    """A language model of characters."""
+
+    def __init__(self, p: float, data: Data, smoke: bool) -> None:
+        super().__init__()
+        self.embedding, self.first = nn.Embedding(128, 32), nn.Dropout(p)
+        self.gru = nn.GRU(32, 160, batch_first=True)
+        self.last, self.head = nn.Dropout(p), nn.Linear(160, 128)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.last(self.gru(self.first(self.embedding(tokens)))[0]))
 
 
 class Lstm(nn.Module):

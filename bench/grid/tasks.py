@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from bench import pretrained
+from bench import pretrained, texts
 from bench.grid import data, nets
 from bench.grid.data import Data, Sizes
 from bench.papers.training import Schedule
@@ -55,6 +55,41 @@ def _uci(folder: str) -> Task:
 
 _LOW, _WIDE = (0.0, 0.1, 0.2, 0.3, 0.5), (0.0, 0.1, 0.3, 0.5, 0.8)
 TASKS = {
+    "ResNet-18, CIFAR-10": Task(
+        partial(data.images, "CIFAR-10"),
+        Sizes(640, 500, 2000),
+        nets.resnet,
+        _schedule(8, 32, 0.002),
+        _LOW,
+        default=0.0,
+        development=False,
+    ),
+    "MiniLM, MPQA": Task(
+        partial(data.questions, pretrained.MINILM, read=texts.mpqa, length=8),
+        Sizes(400, 400, 1000),
+        partial(nets.encoder, classes=2),
+        _schedule(6, 16, 1e-4),
+        _LOW,
+        development=False,
+    ),
+    "CNN, mislabelled MNIST": Task(
+        partial(data.mislabelled, "MNIST"),
+        Sizes(2000, 1000, 5000),
+        nets.cnn,
+        _schedule(30, 100, 0.002),
+        (0.1, 0.3, 0.5, 0.65, 0.8),
+        default=0.5,
+        development=False,
+    ),
+    "GRU, Shakespeare": Task(
+        partial(data.passages, None),
+        Sizes(1280, 200, 600),
+        nets.Gru,
+        _schedule(15, 32, 0.01),
+        _LOW,
+        default=0.0,
+        development=False,
+    ),
     "LoRA on DistilGPT2, Shakespeare": Task(
         partial(data.passages, pretrained.DISTILGPT2),
         Sizes(64, 32, 96),
@@ -62,7 +97,6 @@ TASKS = {
         _schedule(5, 4, 0.001),
         _WIDE,
         default=0.0,
-        development=False,
     ),
     "ViT, CIFAR-10": Task(
         partial(data.images, "CIFAR-10"),
@@ -71,7 +105,6 @@ TASKS = {
         _schedule(25, 50, 0.002),
         _LOW,
         default=0.0,
-        development=False,
     ),
     "LSTM, TREC": Task(
         partial(data.questions, None),
@@ -80,7 +113,6 @@ TASKS = {
         _schedule(20, 50, 0.005),
         _WIDE,
         default=0.0,
-        development=False,
     ),
     "MiniLM, TREC": Task(
         partial(data.questions, pretrained.MINILM),
