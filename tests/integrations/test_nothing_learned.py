@@ -1,6 +1,6 @@
 """When a rate cannot learn, the user is told."""
 
-import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -15,32 +15,14 @@ from tests.integrations.test_trainers import rows, trainer_for
 from tests.tuning import test_tuner_in_trainers as lightning_case
 
 
-@pytest.mark.parametrize("to", ["learnable", "variational"])
-def test_the_stock_trainer_gets_a_warning(to, tmp_path):
-    lbd.convert(model := models.bert(), to)
-    with pytest.warns(UserWarning, match="hardly move.*huggingface.Trainer"):
-        trainer_for(model, "class", tmp_path, cls=hf.Trainer).train()
-
-
-@pytest.mark.parametrize("to", ["frozen", "learnable"])
-def test_the_stock_trainer_is_fine_with_frozen_rates_or_their_own_group(to, tmp_path):
-    lbd.convert(model := models.bert(), to)
-    optimizer = torch.optim.AdamW(lbd.param_groups(model, rate_lr=0.1))
-    options = {"optimizers": (optimizer, None)} if to == "learnable" else {}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*rates")
-        trainer_for(model, "class", tmp_path, cls=hf.Trainer, options=options).train()
-
-
 @pytest.mark.parametrize("early", [False, True])
 @pytest.mark.parametrize("arm", [False, True])
-def test_an_optimiser_built_before_convert_gets_a_warning(early, arm):
+def test_an_optimiser_built_before_convert_is_refused(early, arm):
     model = mlp()
     weights = list(model.parameters())
     lbd.convert(model, "learnable")
     optimizer = torch.optim.SGD(weights if early else model.parameters(), 1e-3)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
+    with pytest.raises(RuntimeError, match="not to be in the optim") if early else nullcontext():
         for _ in range(60):
             if arm:
                 lbd.arm_loss(model, lambda: model(X).square().sum(1)).backward()
@@ -48,14 +30,13 @@ def test_an_optimiser_built_before_convert_gets_a_warning(early, arm):
                 (model(X).square().mean() + lbd.kl_divergence(model)).backward()
             optimizer.step()
             optimizer.zero_grad()
-    assert ["not to be in the optimiser" in str(w.message) for w in seen] == [True] * early
 
 
-def test_the_tuner_leaves_a_model_that_trains_in_eval_alone():
+def test_the_tuner_refuses_a_model_that_trains_in_eval():
     model = nn.Sequential(nn.Linear(5, 2), lbd.LearnableDropout(0.2)).eval()
-    tuner = lbd.RateTuner(model, lambda x: model(x).square().sum(1), [X], total_steps=9, every=1)
+    tuner = lbd.RateTuner(model, lambda x: model(x).square().sum(1), [X], score="average", every=1)
     before = drop_rates(model)
-    with pytest.warns(UserWarning, match=r"call model\.train\(\)"):
+    with pytest.raises(RuntimeError, match=r"call model\.train\(\)"):
         tuner.step()
     assert drop_rates(model) == before
     model.train().eval()  # As when each step is followed by validation.

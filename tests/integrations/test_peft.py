@@ -76,7 +76,7 @@ def test_rates_that_peft_has_frozen_are_reported():
     model = peft.get_peft_model(model, config())
     with pytest.raises(ValueError, match="get_peft_model has frozen"):
         lbd.RateTuner(model, print, [BATCH], total_steps=9)
-    with pytest.warns(UserWarning, match="get_peft_model froze it"):
+    with pytest.raises(ValueError, match="get_peft_model froze it"):
         lbd.arm_loss(model, lambda: model(**BATCH).logits[:, 0])
 
 

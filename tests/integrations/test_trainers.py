@@ -157,8 +157,7 @@ def test_the_weights_get_the_stock_trainers_gradient_and_the_kl_counts_once(head
         return split(gradients_in(trainer))
 
     cls = Seq2SeqTrainer if model.config.is_encoder_decoder else Trainer
-    with pytest.warns(UserWarning, match="a learning rate of their own"):
-        stock, one_pass = run(hf.Trainer)
+    stock, one_pass = run(hf.Trainer)
     (weights, rates), (_, bare) = run(cls), run(cls, kl_weight=0)
     torch.testing.assert_close(weights, stock)
     torch.testing.assert_close(run(cls, estimator="flip")[0], stock)

@@ -248,9 +248,8 @@ def fsdp_in_bfloat16(**options):
     wide, narrow = ["keep_logit", "log_sigma2"], ["weight", "bias"]
     assert seen == {(n, torch.float32) for n in wide} | {(n, torch.bfloat16) for n in narrow}
 
-    with pytest.warns(UserWarning, match="keep_float32") as caught:
-        careless(x).sum().backward()
-    assert {name for name in wide for warning in caught if name in str(warning.message)} == {*wide}
+    with pytest.raises(TypeError, match="keep_float32"):
+        careless(x)
     with pytest.raises(RuntimeError, match="straight after fully_shard"):
         keep_float32(careless)
     with pytest.raises(ValueError, match="unwrapped copy"):
@@ -373,8 +372,7 @@ def the_hugging_face_trainer():
         return test_trainers.split(found)
 
     weights, rates = gradients(test_trainers.Trainer, rate_lr=0)
-    with pytest.warns(UserWarning, match="hardly move"):
-        torch.testing.assert_close(weights, gradients(test_trainers.hf.Trainer)[0])
+    torch.testing.assert_close(weights, gradients(test_trainers.hf.Trainer)[0])
     assert len(rates) == 5
     assert all(torch.equal(*gathered(gradient)) for gradient in rates.values())
 

@@ -1,5 +1,8 @@
 """Tools that trace or intercept torch calls get registered ops in place of raw pointers."""
 
+import sys
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -117,3 +120,36 @@ def test_a_tensor_subclass(model):
         for x in (x.as_subclass(Tagged), x)
     )
     assert all(map(torch.equal, actual, expected))
+
+
+@pytest.mark.slow
+def test_the_compiler_never_reads_a_weak_table(model, monkeypatch):
+    """It would guard on the entries, and crash if the garbage collector then removed one."""
+    traced = []
+
+    def spy(kind, name):
+        def note(method):
+            def noting(*args):
+                if torch.compiler.is_dynamo_compiling():
+                    traced.append(name)
+                return method(*args)
+
+            return noting
+
+        methods = [m for m in ("__contains__", "get", "add", "setdefault") if hasattr(kind, m)]
+        return type("Spy", (kind,), {m: note(getattr(kind, m)) for m in methods})()
+
+    kinds = weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary
+    for module in [m for name, m in sys.modules.items() if name.startswith("lbd.")]:
+        for name, table in vars(module).items():
+            if type(table) in kinds:
+                monkeypatch.setattr(module, name, spy(type(table), name))
+    x = torch.randn(5, 2, 3, 6)
+
+    def objective():
+        loss = lbd.arm_loss(model, lambda: model(x).sin().sum(1), estimator="flip")
+        return loss + lbd.kl_divergence(model)
+
+    torch.compiler.reset()
+    torch.compile(objective, backend="eager")()
+    assert not traced

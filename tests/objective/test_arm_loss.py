@@ -5,11 +5,9 @@ import copy
 import functools
 import itertools
 import threading
-import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
@@ -277,33 +275,6 @@ def test_misuse(arm_loss, x):
         arm_loss(model, lambda: lbd.functional.dropout_pair(x, torch.zeros(1)))
 
 
-@pytest.mark.parametrize("tracked", [True, False])
-def test_batch_norm_after_a_mask_warns_once(arm_loss, x, tracked):
-    model = small_model(nn.Tanh(), nn.BatchNorm1d(8, track_running_stats=tracked).train(tracked))
-    with pytest.warns(UserWarning, match="BatchNorm1d '3'.*Return the mean loss") as caught:
-        [arm_loss(model, lambda: losses(model, x)) for _ in range(3)]
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_batch_norm_that_starts_training_later_is_reported(arm_loss, x):
-    model = nn.Sequential(nn.BatchNorm1d(5), *small_model(nn.BatchNorm1d(8).eval()))
-    arm_loss(model, lambda: losses(model, x))
-    with pytest.warns(UserWarning, match="BatchNorm1d '3'"):
-        arm_loss(model.train(), lambda: losses(model, x))
-
-
-def test_batch_norm_that_does_no_harm_is_not_reported(arm_loss, x):
-    after = small_model(nn.BatchNorm1d(8))
-    beside = nn.ModuleList([lbd.LearnableDropout(0.5), nn.BatchNorm1d(5)])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        arm_loss(after, lambda: losses(after, x).mean())
-        arm_loss(beside, lambda: F.softplus(beside[0](x) + beside[1](x)).sum(1))
-        after[2].eval()
-        arm_loss(after, lambda: losses(after, x))
-    assert not caught
-
-
 @pytest.mark.parametrize("estimator", ["arm", "disarm", "flip"])
 def test_every_runs_the_extra_pass_on_multiples_alone_and_weights_it(x, estimator):
     model, runs = small_model(nn.Tanh()), []
@@ -393,15 +364,8 @@ def test_empty_and_single_inputs(arm_loss, shape):
     assert x.numel() or drop.keep_logit.grad == 0
 
 
-def test_batch_norm_is_reported_when_the_losses_become_per_example(arm_loss, x):
-    model = small_model(nn.BatchNorm1d(8))
-    arm_loss(model, lambda: losses(model, x).mean())
-    with pytest.warns(UserWarning, match="BatchNorm1d '2'"):
-        [arm_loss(model, lambda: losses(model, x)) for _ in range(2)]
-
-
 @pytest.mark.parametrize("source", ["own generator", "attribute"])
-def test_flip_warns_once_of_a_closure_that_does_not_repeat(x, source):
+def test_flip_refuses_a_closure_that_does_not_repeat(x, source):
     model, generator, calls = small_model(), torch.Generator().manual_seed(0), []
 
     def closure():
@@ -409,6 +373,6 @@ def test_flip_warns_once_of_a_closure_that_does_not_repeat(x, source):
         noise = torch.rand(6, generator=generator) if source == "own generator" else len(calls)
         return losses(model, x) + 9 * noise
 
-    with pytest.warns(UserWarning, match="same masks.*out of the closure") as caught:
-        [lbd.arm_loss(model, closure, estimator="flip") for _ in range(3)]
-    assert ([warning.filename for warning in caught], len(calls)) == ([__file__], 11)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"same masks.*out of the closure"):
+            lbd.arm_loss(model, closure, estimator="flip")

@@ -114,7 +114,5 @@ def test_arm_loss_names_a_thread_that_draws_from_its_generator(estimator, before
             draw(not before_the_mask)
             return loss
 
-        told = pytest.raises if before_the_mask else pytest.warns
-        kind = RuntimeError if before_the_mask else UserWarning
-        with told(kind, match="another thread.*torch.Generator of its own"):
+        with pytest.raises(RuntimeError, match=r"another thread.*torch.Generator of its own"):
             lbd.arm_loss(drop, closure, estimator=estimator)

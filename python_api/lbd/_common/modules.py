@@ -2,7 +2,6 @@
 
 import numbers
 import operator
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -67,14 +66,13 @@ def name_in(model: nn.Module, module: nn.Module) -> str:
     return f"{type(module).__name__} {path!r}" if path else type(module).__name__
 
 
-def warn_narrowed(name: str, parameter: Tensor) -> None:
-    if not torch.compiler.is_compiling():
-        warnings.warn(
-            f"An lbd layer's {name} has been cast to {parameter.dtype}, which rounds its rates. "
-            "Cast the model with .to(), and not each parameter. Under FSDP2, call "
-            "lbd.integrations.keep_float32(model) after fully_shard.",
-            stacklevel=1,
-        )
+def refuse_narrowed(name: str, parameter: Tensor) -> None:
+    raise TypeError(
+        f"An lbd layer's {name} has been cast to {parameter.dtype}, which rounds its rates and "
+        "keeps them from learning. Call .float() on lbd's layers, and cast a model with .to() "
+        "rather than each parameter. Under FSDP2, call lbd.integrations.keep_float32(model) after "
+        "fully_shard."
+    )
 
 
 def forgive_missing(keys: list[str], missing_keys: list[str]) -> bool:
@@ -109,3 +107,6 @@ def tensors_in(value: Any) -> list[Tensor]:
         parts = value.values() if isinstance(value, Mapping) else value
         return [x for part in parts for x in tensors_in(part)]
     return [value] if isinstance(value, Tensor) else []
+
+
+warn_narrowed = refuse_narrowed

@@ -1,19 +1,32 @@
 """Running a model once more without leaving a trace."""
 
 import copy
+import pickle
+import random
+import threading
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from lbd._common.modules import name_in
+from lbd._common.uncompiled import uncompiled
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd_kernels import torch_private
 
 _CPU = torch.device("cpu")
+# How to get and set the state of each default generator besides torch's.
+_OTHERS: dict[str, tuple[Any, Any]] = {
+    "Python": (random.getstate, random.setstate),
+    "NumPy": (lambda: np.random.get_state(legacy=False), np.random.set_state),
+}
+# For each model, those that another thread was seen to draw from. They are not rewound again.
+_contested: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
 
 
 def _accelerators(modules: Sequence[nn.Module]) -> set[torch.device]:
@@ -38,6 +51,36 @@ def _set_rng_states(states: dict[torch.device, Tensor]) -> None:
             torch.set_rng_state(state)
         else:
             torch.get_device_module(device).set_rng_state(state, device)
+
+
+@uncompiled
+def _other_states(model: nn.Module) -> dict[str, Any]:
+    spared = _contested.get(model, ())
+    return {name: get() for name, (get, _) in _OTHERS.items() if name not in spared}
+
+
+@uncompiled
+def _set_other_states(states: dict[str, Any]) -> None:
+    for name, state in states.items():
+        _OTHERS[name][1](state)
+
+
+class Ending:
+    """Where a pass left the host's generators. If a second ends elsewhere, a thread drew too."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._alone = model, threading.active_count() == 1
+        if not self._alone:
+            self._torch, self._others = torch.get_rng_state(), _other_states(model)
+
+    def recurs(self) -> bool:
+        """Whether torch's generator is there again. Any other that is not is left to the thread."""
+        if self._alone:
+            return True
+        for name, state in _other_states(self._model).items():
+            if pickle.dumps(state) != pickle.dumps(self._others.get(name)):
+                _contested.setdefault(self._model, set()).add(name)
+        return torch.equal(self._torch, torch.get_rng_state())
 
 
 def restart_generators(modules: Sequence[nn.Module]) -> None:
@@ -97,6 +140,7 @@ class State:
         cache = torch_private.parametrization_cache()
         self.attributes.append((cache, cache.copy()))
         self.rngs = rng_states(modules)
+        self.others = _other_states(modules[0]) if modules else {}
 
     def with_copies(self) -> "State":
         state = copy.copy(self)
@@ -107,11 +151,12 @@ class State:
         _fill(self.attributes)
         _fill(self.buffers)
         _set_rng_states(self.rngs)
+        _set_other_states(self.others)
 
 
 @contextmanager
 def traceless(modules: Sequence[nn.Module], start: State | None = None) -> Iterator[None]:
-    """Turn gradients off, and afterwards put back buffers and torch's RNG state, come what may.
+    """Turn gradients off, and afterwards put back buffers and the RNG states, come what may.
 
     The block works on copies of the buffers: of the present ones, or those in ``start``. Restoring
     them in place instead would break the backward of earlier work that saved one.

@@ -1,7 +1,5 @@
-"""Warning when rates that should be learning cannot move."""
+"""Noticing when rates that should be learning cannot move."""
 
-import inspect
-import sys
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -10,13 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from lbd._common.libraries import adapter_owner, is_instance
+from lbd._common.libraries import adapter_owner
 from lbd._common.modules import name_in
+from lbd._common.uncompiled import uncompiled
 from lbd_kernels import torch_private
 
 _PATIENCE = 50  # Updates of the weights, without one of a rate.
 THAW = 'for rate in lbd.param_groups(model)[1]["params"]: rate.requires_grad_()'
-_seen: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Trainers and models that have been checked.
+_seen: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Models that have been checked.
 _watches: "weakref.WeakKeyDictionary[nn.Module, _Watch | None]" = weakref.WeakKeyDictionary()
 
 
@@ -30,25 +29,24 @@ def _rates(modules: Sequence[Any]) -> dict[nn.Module, nn.Parameter]:
     }
 
 
-def warn_if_frozen(model: nn.Module) -> None:
-    """Warn once if every drop rate is frozen, or if peft may have frozen some."""
+@uncompiled
+def check_frozen(model: nn.Module) -> None:
+    """Raise if peft has frozen drop rates. Warn once if other code has frozen them all."""
     if model in _seen:
         return
-    _seen.add(model)
     rates = {m: x for m, x in _rates(list(model.modules())).items() if hasattr(m, "keep_logit")}
     frozen = [layer for layer, rate in rates.items() if not (rate.requires_grad or layer._held)]
-    by_peft = bool(frozen) and adapter_owner(model) is not None
-    if by_peft or (frozen and len(frozen) == len(rates)):
-        cause = (
-            "get_peft_model froze it: convert after that call, or run"
-            if by_peft
-            else "If you meant that, call requires_grad_(False) on the layer itself. If not, run"
-        )
-        warnings.warn(
+    if frozen:
+        fact = (
             f"{len(frozen)} of the {len(rates)} learnable drop rates will not be learned, such as "
-            f"that of {name_in(model, frozen[0])}, which has requires_grad=False. {cause}: {THAW}",
-            stacklevel=3,
+            f"that of {name_in(model, frozen[0])}, which has requires_grad=False."
         )
+        cure = f"If you meant that, call requires_grad_(False) on the layer. If not, run: {THAW}"
+        if adapter_owner(model) is not None:
+            raise ValueError(f"{fact} get_peft_model froze it: convert after that call. {cure}")
+        if len(frozen) == len(rates):
+            warnings.warn(f"{fact} {cure}", stacklevel=4)
+    _seen.add(model)
 
 
 def _some_of(rate: torch.Tensor) -> torch.Tensor:
@@ -80,18 +78,16 @@ class _Watch:
             unwritten = rate.grad is not None and torch_private.version_of(rate) == version
             # A fused optimiser's writes are not counted, but a Sparsifier's to the weights are.
             if unwritten and torch.equal(_some_of(rate), start.to(rate)):
-                warnings.warn(
+                raise RuntimeError(
                     f"The weights have had {_PATIENCE} updates, and the rate of {name} none, so "
                     "it seems not to be in the optimiser. Build that after lbd.convert, from "
-                    "lbd.param_groups(model).",
-                    stacklevel=4,
+                    "lbd.param_groups(model). To hold a rate still, turn off its requires_grad."
                 )
-                break
         return True
 
 
 def watch_optimiser(model: nn.Module, modules: Sequence[nn.Module]) -> None:
-    """Call it in each step. It warns if the weights move and a rate does not."""
+    """Call it in each step. It raises if the weights move and a rate does not."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return
     if model not in _watches:
@@ -101,35 +97,8 @@ def watch_optimiser(model: nn.Module, modules: Sequence[nn.Module]) -> None:
         _watches[model] = None
 
 
-def _calling_trainer() -> Any:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "training_step":
-            trainer = frame.f_locals.get("self")
-            if is_instance(trainer, "transformers.trainer", "Trainer"):
-                return trainer
-        frame = frame.f_back
-    return None
+warn_if_frozen = check_frozen
 
 
 def warn_under_stock_trainer() -> None:
-    """transformers' ``Trainer`` tells a model nothing, but calls its ``train()`` in each step."""
-    if torch.compiler.is_compiling() or "transformers.trainer" not in sys.modules:
-        return
-    trainer = _calling_trainer()
-    if trainer is None or trainer in _seen or trainer.optimizer is None:
-        return
-    _seen.add(trainer)
-    warn_if_frozen(trainer.model)
-    modules = list(trainer.model.modules())
-    rates = {rate for rate in _rates(modules).values() if rate.requires_grad}
-    ours = {x for m in modules if hasattr(type(m), "_rate_name") for x in m._parameters.values()}
-    groups = [set(group["params"]) for group in trainer.optimizer.param_groups]
-    if rates - set().union(*(group for group in groups if group <= ours)):
-        warnings.warn(
-            f"This {type(trainer).__name__} does not give lbd's rates a learning rate of their "
-            "own, so they will hardly move. Use lbd.integrations.huggingface.Trainer, and build "
-            "any optimiser of your own from lbd.param_groups. For fixed rates, convert to "
-            '"frozen".',
-            stacklevel=1,
-        )
+    pass

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lbd._common.libraries import is_sdpa_function
-from lbd._common.modules import NARROW, warn_narrowed
+from lbd._common.modules import NARROW, refuse_narrowed
 from lbd._common.uncompiled import uncompiled
 from lbd._layers.calls import AtCall, Redirect, dropout_arguments
 from lbd._layers.host_rates import rate_on_host
@@ -122,7 +122,7 @@ class AttentionDropout(AtCall, nn.Dropout):  # type: ignore[misc]
         if (keep_logit is not None or not torch.compiler.is_compiling()) and keys > self._width[0]:
             self._set_width(keys)
         if keep_logit is not None and keep_logit.dtype in NARROW:
-            warn_narrowed("keep_logit", keep_logit)
+            refuse_narrowed("keep_logit", keep_logit)
         return keep_logit
 
     def _attend(

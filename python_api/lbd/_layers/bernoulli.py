@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from lbd._common.modules import NARROW, must_be_called, warn_narrowed
+from lbd._common.modules import NARROW, must_be_called, refuse_narrowed
 from lbd._layers import fusion, habits, passes
 from lbd._layers.rates import Rates, collapse_checks, keep_logit_of
 from lbd._layers.symbolic import record_call
@@ -173,7 +173,7 @@ class BernoulliDropout(Rates):
             return self._mask(x, keep_logit_of(p), None, channels, None, fused)
         shape = (width,) + (1,) * (-1 - dim) if features and sizes else ()
         if keep_logit.dtype in NARROW:
-            warn_narrowed("keep_logit", keep_logit)
+            refuse_narrowed("keep_logit", keep_logit)
         y = self._mask(x, keep_logit, shape, self._channel_masks, self._batch_dim, fused)
         if width > self._width[0] and not passes.is_extra():
             self._set_width(width)

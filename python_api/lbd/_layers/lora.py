@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lbd._common.modules import NARROW, warn_narrowed
+from lbd._common.modules import NARROW, refuse_narrowed
 from lbd._layers import habits, passes
 from lbd._layers.bernoulli import LearnableDropout
 from lbd._layers.rates import keep_logit_of
@@ -59,7 +59,7 @@ class LoraDropout(LearnableDropout):
         if keep_logit is None:
             return passes.dropout(self, x, keep_logit_of(self._p), None, False, adapter=adapter)
         if keep_logit.dtype in NARROW:
-            warn_narrowed("keep_logit", keep_logit)
+            refuse_narrowed("keep_logit", keep_logit)
         y = passes.dropout(self, x, keep_logit, (), False, self._batch_dim, adapter=adapter)
         if x.shape[-1] > self._width[0]:
             self._set_width(x.shape[-1])

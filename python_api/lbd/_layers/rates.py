@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from lbd._common.modules import check_number, forgive_missing
 from lbd._common.readback import Readback
-from lbd._common.stalls import warn_under_stock_trainer
 from lbd._layers.fusion import check_activation
 from lbd._layers.loading import StartsAfterMeta
 from lbd._layers.stored import NAMES, PriorAndWidth
@@ -197,8 +196,6 @@ class Rates(StartsAfterMeta, PriorAndWidth):
         was_training = self.training
         super().train(mode)
         collapse_checks.poll()
-        if mode and self.keep_logit is not None:
-            warn_under_stock_trainer()
         if was_training and not mode and self._tuned:
             self._times_trained += 1
         readable = type(self.keep_logit) is nn.Parameter  # Not sharded, nor fake.

@@ -1,7 +1,6 @@
 """The unbiased objective: two passes of a closure, under masks that differ in a known way."""
 
 import numbers
-import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,18 +9,16 @@ from torch import Tensor, nn
 from lbd._common import replay
 from lbd._common.losses import check_type
 from lbd._common.modules import all_modules
-from lbd._common.stalls import warn_if_frozen, watch_optimiser
+from lbd._common.stalls import check_frozen, watch_optimiser
 from lbd._layers import passes
 from lbd._layers.passes import Pass, Site
 from lbd._objective import flips
 from lbd._objective.batch_dims import check_dimensions, check_sizes
-from lbd._objective.batch_norm import BatchNormCheck
-from lbd._objective.pairing import FirstPass, warn_if_another_thread_drew, warn_if_unrepeatable
+from lbd._objective.pairing import FirstPass, check_repeat, must_show_that_it_repeats
 from lbd_kernels import Recipient, attach_gap, is_capturing
 
 UNBIASED = ("arm", "disarm", "flip")
 _Closure = Callable[[], Tensor]
-_repeated: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Models past their first flip step.
 
 
 def arm_loss(
@@ -35,8 +32,9 @@ def arm_loss(
     """Return the closure's mean loss, whose backward gives the drop rates an unbiased gradient.
 
     The closure runs as usual, and once more without gradients under other masks. The loss value,
-    weight gradients, buffers and torch's RNG state end as they would after the ordinary run alone,
-    also if the other raises. With gradients off, as in validation, the closure runs once.
+    weight gradients, buffers and random state end as they would after the ordinary run alone,
+    also if the other raises. Both runs get the same draws from the default generators of torch,
+    NumPy and Python. With gradients off, as in validation, the closure runs once.
 
     Every loss term that depends on a mask belongs inside the closure. Work before the first
     dropout does not: do it beforehand, and it is not repeated.
@@ -46,7 +44,7 @@ def arm_loss(
         closure: Returns one loss per example, shape ``(batch,)``, or a scalar. Per-example losses
             give a far less noisy gradient, but need each layer's ``batch_dim`` to be right, and
             examples that do not interact after a mask. The first step runs the closure four
-            more times, to test both.
+            more times, to test both. A mask before a BatchNorm is judged by the mean loss.
         estimator: ``"arm"`` and ``"disarm"`` make the extra run first, under antithetic masks.
             ``"flip"`` inverts one mask entry for each example. It is far less noisy in float32,
             but its extra run comes last: what the closure stores outside the model's attributes
@@ -88,7 +86,7 @@ def arm_loss(
 
     modules = all_modules(model)
     replay.refuse_lazy("arm_loss", model, modules)
-    warn_if_frozen(model)
+    check_frozen(model)
     watch_optimiser(model, modules)
     replay.restart_generators(modules)
     if estimator == "flip":
@@ -135,6 +133,11 @@ def _recipients(sites: Sequence[Site]) -> list[Recipient]:
     return [Recipient(s.token, s.batch_dim is None) for s in sites if s.token is not None]
 
 
+def _credited(sites: Sequence[Site], to_the_batch: set[nn.Module | None]) -> list[Site]:
+    """Credit these layers' masks with the whole batch's loss."""
+    return [s._replace(batch_dim=None) if s.layer in to_the_batch else s for s in sites]
+
+
 def _single_step(model: nn.Module, closure: _Closure, estimator: str) -> Tensor:
     with Pass(estimator, paired=False) as only:
         result = closure()
@@ -149,58 +152,50 @@ def _antithetic_step(
 ) -> Tensor:
     with replay.traceless(modules), Pass(estimator, extra=True).keep_turns(modules) as extra:
         result = closure()
-        ending = torch.get_rng_state()
+        ending = replay.Ending(model)
     sites = extra.sites
     other_losses = _losses_of(model, sites, result).clone()  # A CUDA graph reuses its outputs.
     first = FirstPass(model, sites, other_losses)
-    check_dimensions(model, modules, closure, sites, other_losses)
+    mixed = check_dimensions(model, modules, closure, sites, other_losses)
 
-    ordinary = Pass(estimator)
-    with BatchNormCheck(model, modules, ordinary, (sites, other_losses)) as mixing, ordinary:
+    with Pass(estimator) as ordinary:
         result = closure()
     sites = ordinary.sites
-    first.check_calls(sites)
-    warn_if_another_thread_drew(model, ending)
+    first.check_calls(sites, ending)
     losses = _losses_of(model, sites, result)
     first.check_losses(losses)
-    mixing.report(sites, losses)
-    return attach_gap(losses, other_losses, _recipients(sites), every)
+    return attach_gap(losses, other_losses, _recipients(_credited(sites, mixed)), every)
 
 
 def _flip_step(model: nn.Module, modules: list[nn.Module], closure: _Closure, every: int) -> Tensor:
     """The ordinary pass goes first, to show which entries there are to choose from."""
     start = replay.State(modules).with_copies()
-    ordinary = Pass("flip").keep_turns(modules)
-    with BatchNormCheck(model, modules, ordinary) as mixing, ordinary:
+    with Pass("flip").keep_turns(modules) as ordinary:
         result = closure()
-    sites, ending = ordinary.sites, torch.get_rng_state()
+    sites, ending = ordinary.sites, replay.Ending(model)
     losses = _losses_of(model, sites, result).clone()  # The closure may write to it again.
     first = FirstPass(model, sites, losses)
-    mixing.report(sites, losses)
-
-    learning = [site for site in sites if site.token is not None]
-    draws = flips.choose(learning, losses.numel(), start.rngs.values(), every)
 
     def run_again(state: replay.State, draws: list[Tensor]) -> tuple[list[Site], Tensor]:
         extra = Pass("flip", extra=True, draws=draws)
         with replay.traceless(modules, state), extra.repeat_turns(ordinary):
             result = closure()
             sites = extra.sites
-            first.check_calls(sites)
-            warn_if_another_thread_drew(model, ending)
+            first.check_calls(sites, ending)
         other_losses = _losses_of(model, sites, result)
         first.check_losses(other_losses)
         return sites, other_losses
 
     repeated = None
     with replay.keeping_attributes(modules):
-        check_dimensions(model, modules, closure, sites, losses)
-        if model not in _repeated:
+        mixed = check_dimensions(model, modules, closure, sites, losses)
+        learning = [site for site in _credited(sites, mixed) if site.token is not None]
+        draws = flips.choose(learning, losses.numel(), start.rngs.values(), every)
+        if must_show_that_it_repeats(model):
             no_flips = [torch.full_like(item, -1) for item in draws]
             repeated = run_again(start.with_copies(), no_flips)[1].clone()
         sites, other_losses = run_again(start, draws)
     if repeated is not None:
-        _repeated.add(model)
-        warn_if_unrepeatable(losses, repeated, other_losses)
+        check_repeat(model, losses, repeated, other_losses)
     picks = [site.flips for site in sites if site.flips is not None]
     return attach_gap(losses, other_losses, _recipients(learning), picks=picks)

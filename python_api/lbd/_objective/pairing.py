@@ -1,7 +1,6 @@
 """Checking that a closure's two passes differ in their learnable masks alone."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Sequence
 
@@ -9,12 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common.readback import Readback
+from lbd._common.replay import Ending
+from lbd._common.uncompiled import uncompiled
 from lbd._layers.passes import Site
 from lbd._objective.batch_dims import site_name
 from lbd_kernels import key_tensor
 
 _checks = Readback()
 _trusted: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Models that passed on a first step.
+_repeated: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Models past their first flip step.
 _THREADS = (
     "another thread is drawing from torch's default generator, which arm_loss has to rewind. Give "
     "that thread a torch.Generator of its own, or move its work into a DataLoader's workers"
@@ -49,9 +51,16 @@ class FirstPass:
 
         _checks.read(condition, check, wait=self.model not in _trusted)
 
-    def check_calls(self, second: Sequence[Site]) -> None:
+    @uncompiled
+    def check_calls(self, second: Sequence[Site], ending: Ending) -> None:
+        """Call it as the second pass ends. ``ending`` is from the end of the first."""
         self._check_layers(second)
         self._check_noise(second)
+        if not ending.recurs():  # With the model on a GPU, the masks would not reveal this.
+            raise RuntimeError(
+                f"The two passes of this {type(self.model).__name__} drew different amounts of "
+                f"random numbers. Unless the model did that itself, {_THREADS}."
+            )
         if self.keys is not None or _any_compiled(second):  # These have no fingerprint.
             keys = _stack_keys(self.sites) if self.keys is None else self.keys
             self._require(
@@ -114,30 +123,23 @@ class FirstPass:
                 )
 
 
-def warn_if_another_thread_drew(model: nn.Module, ending: Tensor) -> None:
-    """Warn if the two passes left the CPU's generator in different states.
-
-    With the model on a GPU, comparing the masks would not reveal that.
-    """
-    if threading.active_count() > 1 and not torch.equal(ending, torch.get_rng_state()):
-        warnings.warn(
-            f"The two passes of this {type(model).__name__} drew different amounts of random "
-            f"numbers. Unless the model did that itself, {_THREADS}: it now gets repeated numbers.",
-            stacklevel=1,
-        )
+@uncompiled
+def must_show_that_it_repeats(model: nn.Module) -> bool:
+    return model not in _repeated
 
 
-def warn_if_unrepeatable(losses: Tensor, repeated: Tensor, flipped: Tensor) -> None:
-    """Warn if a repeat under the same masks changes the losses.
+@uncompiled
+def check_repeat(model: nn.Module, losses: Tensor, repeated: Tensor, flipped: Tensor) -> None:
+    """Raise if a repeat under the same masks changes the losses.
 
     Flip would take that change for one entry's effect, and multiply it by the number of entries.
     """
     noise, signal = ((other.float() - losses.detach()).norm() for other in (repeated, flipped))
     if noise > 1e-5 * losses.detach().float().norm() and noise > signal / 2:
-        warnings.warn(
+        raise RuntimeError(
             "Run again under the same masks, the closure's losses changed about as much as a "
-            "flipped entry changes them, so flip's gradient is mostly error. Move random draws "
-            "from outside torch, and state that a call changes, out of the closure. If the cause "
-            'is rounding, pass estimator="disarm".',
-            stacklevel=4,  # Point at the caller of arm_loss.
+            "flipped entry changes them, so flip's gradient would be mostly error. Move draws from "
+            "a generator of your own, and state that a call changes, out of the closure. If the "
+            'cause is rounding, pass estimator="disarm".'
         )
+    _repeated.add(model)

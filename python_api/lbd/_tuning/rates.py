@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common.sharding import is_sharded
-from lbd._common.stalls import THAW, warn_if_frozen
+from lbd._common.stalls import THAW, check_frozen
 from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.gradient_block import GradientBlock
 from lbd._tuning import ranks
@@ -28,7 +28,7 @@ def _learnable(model: nn.Module) -> dict[str, BernoulliDropout]:
             'each is frozen or off. Call lbd.convert(model, "learnable") first, or build it with '
             f"lbd.LearnableDropout. If get_peft_model has frozen the rates, run: {THAW}"
         )
-    warn_if_frozen(model)
+    check_frozen(model)
     return layers
 
 
