@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -70,10 +69,16 @@ def prepare(task: Task, data: Data, way: Way) -> Prepared:
     if way.kind == "fixed":
         return Prepared(training, training.step)
     held_out = list(zip(*(part.split(training.batch) for part in data.validation), strict=True))
-    build = partial(lbd.RateTuner, model, lambda batch: nll(model(batch[0]), batch[1]), held_out)
-    total = training.total if way.kind == "averaged" else None
-    tuner = build(total_steps=total, **_TUNERS[way.kind])
-    return Prepared(training, lambda indices: tuner.step(training.step(indices)), tuner)
+    options = _TUNERS[way.kind] | {"total_steps": training.total}
+    if options["score"] == "eval":
+        options["train"] = list(zip(x.split(training.batch), y.split(training.batch), strict=True))
+    tuner = lbd.RateTuner(model, lambda batch: nll(model(batch[0]), batch[1]), held_out, **options)
+
+    def step(indices: Tensor) -> None:
+        training.step(indices)
+        tuner.step()
+
+    return Prepared(training, step, tuner)
 
 
 def run(task: Task, data: Data, way: Way, seed: int) -> dict[str, Any]:
@@ -90,7 +95,11 @@ def run(task: Task, data: Data, way: Way, seed: int) -> dict[str, Any]:
     with_masks = task.tiny and (way.kind != "fixed" or way.p in task.rates)
     scores = scoring.score(training.model, data, with_masks)
     rates = [*lbd.integrations.drop_rates(training.model).values()] or [way.p]
-    return scores | {"rate": sum(rates) / len(rates), "_rates": history}
+    last = mean = sum(rates) / len(rates)
+    if tuner is not None:
+        rows = tuner.report().rows
+        mean = sum(row.mean * row.layers for row in rows) / sum(row.layers for row in rows)
+    return scores | {"rate": last, "mean_rate": mean, "_rates": history}
 
 
 def cost(task: Task, data: Data, ways: dict[str, Way]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Every private name of torch that lbd relies on. Importing this checks that each still exists."""
 
+import copy
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -52,6 +53,7 @@ try:
         (parametrize, ["_cache"]),
         (_c10d, ["_world"] * (_c10d is not None)),
         (Function, ["_backward_cls"]),
+        (torch.utils.data.DataLoader(torch.utils.data.Subset(None, [])), ["_iterator"]),  # type: ignore[arg-type]
         (DistributedDataParallel, ["_active_ddp_module"]),
         (torch._C, ["_cuda_getCurrentRawStream"] * torch.backends.cuda.is_built()),
         (nn.Conv1d(1, 1, 1, device="meta"), _MODULE_MEMBERS),
@@ -117,6 +119,14 @@ def bare_apply(function: type[Function]) -> Callable[..., Any]:
     """
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(Function, function).apply  # type: ignore[misc]
+
+
+def with_workers_of_its_own(loader: Any) -> Any:
+    """A loader with persistent workers has one iterator, which a second reader would restart."""
+    if loader.persistent_workers:
+        loader = copy.copy(loader)
+        loader._iterator = None
+    return loader
 
 
 def is_assigning(metadata: dict[str, Any]) -> bool:

@@ -239,7 +239,9 @@ def test_a_rate_that_needs_its_gradient_gets_it_and_a_tuned_one_skips():
     lbd.arm_loss(model, lambda: model(x).sin().sum(1)).backward()
     assert all(rate.grad != 0 for rate in lbd.param_groups(model)[1]["params"])
     before = drop_rates(model)
-    tuner = lbd.RateTuner(model, lambda x: model(x).sin().sum(1), [x], total_steps=4)
+    tuner = lbd.RateTuner(
+        model, lambda x: model(x).sin().sum(1), [x], score="average", total_steps=4
+    )
     assert skips(model, x)
     for _ in range(4):
         model(x).sum().backward()

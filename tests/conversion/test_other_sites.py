@@ -226,7 +226,7 @@ def test_prediction_and_the_tuner_reach_them(name, x):
     def nll(batch):
         return model(batch[0]).flatten(1).sin().sum(1)
 
-    lbd.RateTuner(model, nll, [(x,)], total_steps=4, examples=3).step()
+    lbd.RateTuner(model, nll, [(x,)], score="average", total_steps=4, examples=3).step()
     assert all(rate != before[site] for site, rate in drop_rates(model).items())
 
 

@@ -219,7 +219,9 @@ def test_in_place_dropout_spoils_no_batch_that_is_read_twice():
         lbd.arm_loss(model, lambda: model(x.clone())[:, 0], estimator=estimator).backward()
         with pytest.raises(ValueError, match="Give the model a clone"):
             lbd.arm_loss(model, lambda y=x.clone(): model(y)[:, 0], estimator=estimator)  # noqa: B008
-    lbd.RateTuner(model, lambda x: model(x)[:, 0], [x], total_steps=2, examples=None).step()
+    lbd.RateTuner(
+        model, lambda x: model(x)[:, 0], [x], score="average", total_steps=2, examples=None
+    ).step()
     assert (x == 1).all()
 
 

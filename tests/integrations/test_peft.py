@@ -75,7 +75,7 @@ def test_rates_that_peft_has_frozen_are_reported():
     lbd.convert(model, "learnable")
     model = peft.get_peft_model(model, config())
     with pytest.raises(ValueError, match="get_peft_model has frozen"):
-        lbd.RateTuner(model, print, [BATCH], total_steps=9)
+        lbd.RateTuner(model, print, [BATCH], score="average", total_steps=9)
     with pytest.raises(ValueError, match="get_peft_model froze it"):
         lbd.arm_loss(model, lambda: model(**BATCH).logits[:, 0])
 
@@ -134,7 +134,7 @@ def test_dora_is_tuned():
     model = adapted(use_dora=True).train()
     before = drop_rates(model)
     nll = lambda batch: -model(**batch).logits.log_softmax(1)[:, 0]  # noqa: E731
-    lbd.RateTuner(model, nll, [BATCH], total_steps=9).step()
+    lbd.RateTuner(model, nll, [BATCH], score="average", total_steps=9).step()
     assert drop_rates(model) != before
 
 

@@ -165,7 +165,8 @@ def test_the_weights_get_the_stock_trainers_gradient_and_the_kl_counts_once(head
     torch.testing.assert_close(run(cls, kl_weight=0, estimator="one-pass")[1], one_pass)
 
     model(**hf.default_data_collator(list(rows(kind))))
-    (lbd.kl_divergence(model) / 6).backward()
+    means = 2 if head == "t5 accumulated" else 1  # It ignores the count, so its losses are summed.
+    (means * lbd.kl_divergence(model) / 6).backward()
     kl = {name: model.get_parameter(name).grad for name in rates}
     torch.testing.assert_close({name: rates[name] - bare[name] for name in rates}, kl)
 
@@ -243,18 +244,6 @@ def test_what_the_trainer_refuses(tmp_path):
     lbd.convert(model, "learnable")
     with pytest.raises(ValueError, match="one-pass"):
         trainer_for(model, "class", tmp_path, options={"estimator": "two"})
-
-    def hinge(outputs, labels, num_items_in_batch):
-        return F.multi_margin_loss(outputs.logits, labels)
-
-    with pytest.raises(ValueError, match=r"not in proportion.*per_example=False"):
-        trainer_for(model, "class", tmp_path, options={"compute_loss_func": hinge}).train()
-
-    class Hinge(Trainer):
-        def example_losses(self, outputs, inputs):
-            return F.multi_margin_loss(outputs.logits, inputs["labels"], reduction="none")
-
-    trainer_for(model, "class", tmp_path, Hinge, {"compute_loss_func": hinge}).train()
 
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):

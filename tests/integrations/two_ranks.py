@@ -269,7 +269,7 @@ def the_tuner(order="later", **options):
 
     def make(own):
         return lbd.RateTuner(
-            own, lambda x: ddp(x).square().sum(1), held_out, total_steps=4, every=1
+            own, lambda x: ddp(x).square().sum(1), held_out, score="average", total_steps=4, every=1
         )
 
     tuner = make(model) if order == "first" else None
@@ -283,7 +283,7 @@ def the_tuner(order="later", **options):
         optimizer.step()
         statistics = model[0][1].running_mean.clone()
         tuner.step()
-        assert (drop_rates(model) == before) == (step >= 4)
+        assert (drop_rates(model) == before) == (step >= 3)
         assert torch.equal(model[0][1].running_mean, statistics) or order != "later"
         assert ddp.require_backward_grad_sync
         assert all(torch.equal(*gathered(parameter)) for parameter in model.parameters())
@@ -357,6 +357,21 @@ def the_trainers_tune():
 
 
 @check()
+def the_callback_tunes_and_resumes():
+    import_torchvision()
+    from tests.tuning import test_callback as own
+
+    options = {"save_strategy": "steps", "save_steps": 22, "max_steps": 40, "ddp_backend": "gloo"}
+    (whole, _), (resumed, _) = (own.tuned(Path(sys.argv[1], name), **options) for name in "ab")
+    whole.train()
+    dist.barrier()
+    resumed.train(str(Path(sys.argv[1], "a/checkpoint-22")))
+    assert isinstance(whole.model_wrapped, DistributedDataParallel)
+    assert torch.equal(*gathered(whole.model.net[2].keep_logit))
+    assert own.rate(resumed) == own.rate(whole) > 0.2
+
+
+@check()
 def the_hugging_face_trainer():
     import_torchvision()
     from tests.integrations import test_trainers
@@ -387,7 +402,9 @@ def dropped_paths(tuned):
     lbd.convert(block, "learnable" if tuned else "frozen", learn="all" if tuned else None)
     model, sizes = DistributedDataParallel(block), set()
     held_out = [torch.ones(4, 2, 5)]
-    tuner = tuned and lbd.RateTuner(model, lambda x: model(x).sum((1, 2)), held_out, total_steps=9)
+    tuner = tuned and lbd.RateTuner(
+        model, lambda x: model(x).sum((1, 2)), held_out, score="average", total_steps=9
+    )
     torch.manual_seed(dist.get_rank())
     for x in batches(9, 3):
         model.zero_grad()

@@ -347,7 +347,7 @@ def test_the_tuner_moves_the_rate_as_it_does_unfused():
     x, rates = torch.randn(16, 6), []
     for model in map(Block, (True, False)):
         nll = functools.partial(lambda model, x: (model(x) - x).square().sum(1), model)
-        tuner = lbd.RateTuner(model, nll, [x], total_steps=10, every=1)
+        tuner = lbd.RateTuner(model, nll, [x], score="average", total_steps=10, every=1)
         for _ in range(10):
             tuner.step()
         rates.append(model.drop.drop_prob)

@@ -149,7 +149,7 @@ rnn, drop, seen = torch.nn.GRU(2, 2), lbd.LearnableDropout(), []
 def nll(batch):
     seen.append(torch.backends.cudnn.enabled)
     return drop(rnn(batch[0])[0]).sum(1)
-lbd.RateTuner(torch.nn.ModuleList([rnn, drop]), nll, [(torch.ones(9, 2),)], total_steps=1).step()
+lbd.RateTuner(torch.nn.ModuleList([rnn, drop]), nll, [(torch.ones(9, 2),)], score="average").step()
 print(set(seen), torch.backends.cudnn.enabled)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{False} True\n"

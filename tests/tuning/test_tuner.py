@@ -21,6 +21,7 @@ from lbd.integrations import drop_rates
 
 X = torch.randn(100, 4, generator=torch.Generator().manual_seed(1))
 Y = (X[:, 0] > 0).long()
+AVERAGE = {"score": "average", "total_steps": 20}
 
 
 def net():
@@ -37,7 +38,7 @@ def nll_of(model):
 
 def tuner_for(model, held_out=None, nll=None, **options):
     held_out = [(X, Y)] if held_out is None else held_out
-    return lbd.RateTuner(model, nll or nll_of(model), held_out, **{"total_steps": 20} | options)
+    return lbd.RateTuner(model, nll or nll_of(model), held_out, **AVERAGE | options)
 
 
 def train(model, optimizer, tuner, steps):
@@ -64,7 +65,7 @@ def test_it_finds_the_rate_that_a_search_finds(start, spread):
     with torch.no_grad():
         best = min(objective(p) for p in torch.linspace(0.02, 0.8, 14).tolist())
         assert objective(start) > best + 0.05
-    tuner = lbd.RateTuner(drop, nll, [y], total_steps=300, every=1)
+    tuner = lbd.RateTuner(drop, nll, [y], score="average", total_steps=300, every=1)
     for _ in range(300):
         tuner.step()
     assert objective(drop.drop_prob.item()) < best + 0.02
@@ -87,7 +88,7 @@ def test_the_gradient_is_that_of_the_mask_averaged_likelihood():
     count = 1_000_000
     held_out = [x.expand(count, 2)]
     tuner = lbd.RateTuner(
-        drop, lambda b: nll(drop(b)), held_out, total_steps=1, masks=2, examples=count
+        drop, lambda b: nll(drop(b)), held_out, score="average", masks=2, examples=count
     )
     assert abs(tuner._gradients() / count - exact) < 0.15 * abs(single - exact)
 
@@ -148,7 +149,9 @@ def test_per_layer_rates_part_where_the_data_asks():
         means = torch.stack([drop(torch.ones(len(y), 16)).mean(1) for drop in model], 1)
         return ((means - y) / 0.08).square() / 2
 
-    tuner = lbd.RateTuner(model, nll, [y], total_steps=150, every=1, per_layer=True)
+    tuner = lbd.RateTuner(
+        model, nll, [y], score="average", total_steps=150, every=1, per_layer=True
+    )
     for _ in range(150):
         tuner.step()
     assert 0.5 < model[0].keep_logit - model[1].keep_logit < 3
@@ -180,9 +183,9 @@ def test_a_state_of_format_1_opens():
     tuner = tuner_for(net())
     tuner.load_state_dict(state)
     saved, state = state, tuner.state_dict()
-    assert saved | {"format": 2} == {key: state[key] for key in saved}
+    assert saved | {"format": 3} == {key: state[key] for key in saved}
     for bad, message in [
-        (state | {"format": 3}, "upgrade"),
+        (state | {"format": 4}, "upgrade"),
         (state | {"place": [1]}, "damaged"),
         (
             saved | {"rule": saved["rule"] | {"means": [0.0] * 6, "squares": [0.0] * 6}},
@@ -343,7 +346,7 @@ def test_rates_for_each_feature_keep_their_differences():
     model = lbd.LearnableDropout(0.2, num_features=3)
     start = model.keep_logit.data.copy_(torch.tensor([0.0, 1.0, 3.0])).clone()
     lbd.RateTuner(
-        model, lambda x: model(x).square().sum(1), [torch.ones(9, 3)], total_steps=9
+        model, lambda x: model(x).square().sum(1), [torch.ones(9, 3)], score="average"
     ).step()
     moves = model.keep_logit - start
     assert moves[0] != 0

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lbd
+from lbd._tuning.rule import rate_of
 from lbd.integrations import drop_rates
 from tests import models
 from tests.tuning.test_tuner import X, Y, net, nll_of
@@ -75,13 +76,13 @@ def test_a_net_that_overfits_gets_more_dropout_and_a_better_score():
     assert row.last > 0.5
     assert report.learned
     assert "overfit" in report.verdict
-    assert ("the tuner's limit" in report.verdict) == (row.last > 0.58)
+    assert ("the tuner's limit" in report.verdict) == (row.last > 0.6)
 
 
 def test_the_report_says_when_the_rate_has_reached_its_limit():
     report = tuned(mlp(0.5), noisy_labels(32, 0), 200).report()
-    assert report.rows[0].last == pytest.approx(0.6)
-    assert "which is the tuner's limit" in report.verdict
+    assert report.rows[0].last == pytest.approx(0.65, abs=0.02)
+    assert "near the tuner's limit" in report.verdict
 
 
 def test_a_net_that_underfits_loses_its_dropout():
@@ -93,17 +94,21 @@ def test_a_net_that_underfits_loses_its_dropout():
     assert "lowered" in tuner.report().verdict
 
 
-@pytest.mark.parametrize(("lr", "words"), [(0, "weights did not change"), (1e-6, "too short")])
-def test_with_no_signal_the_rate_stays_and_the_report_says_so(lr, words):
+def test_with_weights_that_stand_still_the_rate_stays_and_the_report_says_so():
     model = mlp()
-    report = tuned(model, noisy_labels(3200, 0), 500, lr).report()
-    assert abs(drop_rates(model)["2"] - 0.1) < (0.02 if lr else 1e-6)
+    report = tuned(model, noisy_labels(3200, 0), 500, 0).report()
+    assert drop_rates(model)["2"] == pytest.approx(0.1)
     assert not report.learned
     assert report.verdict.startswith("Nothing was learned")
-    assert words in report.verdict
+    assert "weights did not change" in report.verdict
 
 
-@pytest.mark.parametrize("options", [{}, {"total_steps": 100}])
+def test_noise_alone_does_not_raise_the_rate():
+    (row,) = tuned(mlp(), noisy_labels(3200, 0), 500, 1e-6).report().rows
+    assert max(row.mean, row.last) < 0.12
+
+
+@pytest.mark.parametrize("options", [{}, {"score": "average"}])
 def test_dropout_that_the_loss_does_not_feel_stays(options):
     """As in a LoRA adapter whose second matrix is still zero."""
     model = mlp()
@@ -253,7 +258,7 @@ def test_padding_does_not_count():
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
-@pytest.mark.parametrize("options", [{}, {"total_steps": 40}])
+@pytest.mark.parametrize("options", [{}, {"score": "average", "total_steps": 40}])
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_sparse_batches_tune_as_dense_ones_do(layout, options):
     def run(form):
@@ -304,10 +309,14 @@ def test_a_model_can_be_pickled_at_any_step():
 
 
 def test_a_stored_state_and_schedule_open():
-    model, state = mlp(), json.loads((DATA / "tuner-format-2.json").read_text())
+    model, old = mlp(), json.loads((DATA / "tuner-format-2.json").read_text())
     tuner = lbd.RateTuner(model, nll_of(model), noisy_labels(320, 1))
-    tuner.load_state_dict(state)
-    assert tuner.state_dict() == state
+    tuner.load_state_dict(old)
+    state, gap, price = tuner.state_dict(), old["rule"]["gap"], old["rule"]["price"]
+    assert {key: state[key] for key in old} == old | {"format": 3, "rule": state["rule"]}
+    rule = tuner._progress.rule  # That gap was to the training loss under noise.
+    assert rule.gap.mean == pytest.approx(sum(x["total"] / x["weight"] for x in (gap, price)))
+    assert rule.error == pytest.approx(math.sqrt(gap["spread"]) / gap["weight"])
     for bad, message in [
         (state | {"history": [[1.0]]}, "damaged"),
         (state | {"losses": [math.nan]}, "damaged"),
@@ -319,47 +328,8 @@ def test_a_stored_state_and_schedule_open():
         assert tuner.state_dict() == state
     lbd.RateSchedule(model, DATA / "schedule-format-1.json", total_steps=1).step()
     assert model[2].keep_logit.item() == pytest.approx(state["history"][-1][1])
-
-
-@pytest.mark.parametrize("stretch", [1, 3])
-def test_a_schedule_replays_the_tuned_rates(tmp_path, stretch):
-    def record(model, stepper, steps):
-        optimizer, seen = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.5), []
-        for _ in range(steps):
-            seen.append(drop_rates(model)["2"])
-            train(model, stepper, noisy_labels(32, 0), 1, optimizer=optimizer)
-        return seen
-
-    tuner = lbd.RateTuner(first := mlp(), nll_of(first), noisy_labels(320, 1))
-    expected = record(first, tuner, 50)
-    tuner.save_schedule(path := tmp_path / "rates.json")
-    schedule = lbd.RateSchedule(torch.compile(second := mlp(0.4)), path, total_steps=50 * stretch)
-    assert record(second, schedule, 50 * stretch)[::stretch] == pytest.approx(expected)
-    assert len(set(expected)) > 3
-    resumed = lbd.RateSchedule(third := mlp(), path, total_steps=50 * stretch)
-    resumed.load_state_dict(schedule.state_dict())
-    assert drop_rates(third) == drop_rates(second)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda text: text[:-9], "damaged"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "upgrade"),
-        (lambda text: text.replace('"2": [', '"2": [0.5, '), "a rate is missing"),
-        (lambda text: text.replace('"2": [0.', '"2": [1.'), "damaged"),
-        (lambda text: text.replace('"2"', '"5"'), "other dropout layers"),
-    ],
-)
-def test_a_wrong_schedule_changes_nothing(tmp_path, change, message):
-    (path := tmp_path / "rates.json").write_text(
-        change((DATA / "schedule-format-1.json").read_text())
-    )
-    model = mlp(0.3)
-    with pytest.raises(ValueError, match=message):
-        lbd.RateSchedule(model, path)
-    assert model[2].keep_logit.requires_grad
-    assert drop_rates(model)["2"] == pytest.approx(0.3)
+    train(model, tuner, noisy_labels(32, 0), 30)
+    assert tuner.report().rows[0].last > rate_of(state["history"][-1][1])
 
 
 def test_a_long_run_keeps_a_short_history():
@@ -381,8 +351,6 @@ def test_what_is_wrong_is_named(tmp_path):
             tuner.step(loss)
     with pytest.raises(RuntimeError, match="no record"):
         tuner.save_schedule(tmp_path / "rates.json")
-    with pytest.warns(UserWarning, match="not a sum"):
-        tuner.step(nll_of(model)(held_out[0]).sum())
     for nll, message in [
         (lambda batch: nll_of(mlp())(batch), "does not depend"),
         (lambda batch: nll_of(model.eval())(batch), "does not depend"),

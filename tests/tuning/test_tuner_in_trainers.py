@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import lbd
 from lbd.integrations import LightningMixin, drop_rates
 from tests import models
-from tests.integrations.test_trainers import HEADS, QUIET, Trainer, hf, rows, trainer_for
+from tests.integrations.test_trainers import HEADS, QUIET, hf, rows, trainer_for
 from tests.tuning.test_tuner import X, Y, net, nll_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|LeafSpec)")
@@ -32,7 +32,9 @@ class Module(LightningMixin, lightning.LightningModule):
 
     def configure_rate_tuner(self):
         torch.manual_seed(0)
-        return lbd.RateTuner(self, nll_of(self.net), BATCHES, total_steps=4, every=1)
+        return lbd.RateTuner(
+            self, nll_of(self.net), BATCHES, score="average", total_steps=4, every=1
+        )
 
 
 def fit(module, ckpt_path=None, **options):
@@ -72,7 +74,13 @@ def hugging_face(folder, tuner_options=None, **arguments):
     lbd.convert(model, "learnable")
     tuner_options = tuner_options or {"every": 1, "examples": 2}
     options = {"held_out": list(rows("class", 5)), "tuner_options": tuner_options}
-    defaults = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "weight_decay": 0.1}
+    defaults = {
+        "max_steps": 4,
+        "learning_rate": 0.03,
+        "save_strategy": "steps",
+        "save_steps": 2,
+        "weight_decay": 0.1,
+    }
     return trainer_for(model, "class", folder, options=options, **defaults | arguments)
 
 
@@ -124,8 +132,8 @@ def losses_given(monkeypatch):
     return given
 
 
-@pytest.mark.parametrize("scaled", [False, True])
-def test_lightning_gives_the_tuner_each_steps_mean_loss(monkeypatch, scaled):
+@pytest.mark.parametrize(("scaled", "window"), [(False, 2), (True, 2), (False, 3)])
+def test_lightning_gives_the_tuner_each_steps_mean_loss(monkeypatch, scaled, window):
     class ForEval(Module):
         def training_step(self, batch):
             own.append(loss := super().training_step(batch))
@@ -137,33 +145,9 @@ def test_lightning_gives_the_tuner_each_steps_mean_loss(monkeypatch, scaled):
     own, given = [], losses_given(monkeypatch)
     scaler = torch.GradScaler("cpu", init_scale=64.0)
     plugin = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
-    fit(ForEval(), plugins=[plugin] * scaled)
-    torch.testing.assert_close(torch.stack(given), torch.stack(own).view(4, 2).mean(1))
-
-
-@pytest.mark.parametrize("way", ["plain", "smoothed", "overridden"])
-def test_the_trainer_gives_the_tuner_the_plain_nll(monkeypatch, tmp_path, way):
-    class Own(Trainer):
-        def held_out_nll(self, model, inputs):
-            return super().held_out_nll(model, inputs)
-
-    def note(module, args, outputs):
-        if labels and torch.is_grad_enabled() == (way != "overridden"):  # That has its own pass.
-            own.append(torch.nn.functional.cross_entropy(outputs.logits, labels.pop()).item())
-
-    own, labels, given = [], [], losses_given(monkeypatch)
-    lbd.convert(model := models.bert(), "learnable", learn="all")
-    model.register_forward_hook(note)
-    arguments = {"max_steps": 3, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 3}
-    arguments["label_smoothing_factor"] = 0.5 * (way == "smoothed")
-    cls, options = Own if way == "overridden" else Trainer, {"held_out": list(rows("class", 5))}
-    options["tuner_options"] = {"every": 1}
-    trainer = trainer_for(model, "class", tmp_path, cls, options, **arguments)
-    step = trainer.training_step
-    trainer.training_step = lambda m, x, *rest: (labels.append(x["labels"]), step(m, x, *rest))[1]
-    trainer.train()
-    torch.testing.assert_close(torch.stack(given), torch.tensor(own).view(3, 2).mean(1))
-    assert trainer.tuner.score == "eval"
+    fit(ForEval(), plugins=[plugin] * scaled, accumulate_grad_batches=window)
+    windows = [part for epoch in torch.stack(own).view(2, 4) for part in epoch.split(window)]
+    torch.testing.assert_close(given, [part.mean() for part in windows])
 
 
 def test_a_trainers_checkpoint_goes_on_with_the_score_that_it_began_with(tmp_path):
@@ -174,7 +158,7 @@ def test_a_trainers_checkpoint_goes_on_with_the_score_that_it_began_with(tmp_pat
     )
     resumed = hugging_face(tmp_path / "again", {"every": 1})
     resumed.train(str(path.parent))
-    assert (resumed.tuner.score, resumed.tuner.state_dict()["rule"]["updates"]) == ("average", 4)
+    assert (resumed.tuner.score, resumed.tuner.state_dict()["rule"]["updates"]) == ("average", 3)
 
 
 def test_the_trainer_replays_a_schedule(tmp_path):

@@ -48,13 +48,12 @@ def _train(model: nn.Module, data: Batch, title: str, tuner: lbd.RateTuner | Non
     order = torch.Generator().manual_seed(0)
     for _ in trange(STEPS, desc=title, unit="step", leave=False, disable=None):
         rows = torch.randperm(TRAIN_SIZE, generator=order)[:BATCH]
-        loss = _nll(model, (data[0][rows], data[1][rows])).mean()
         optimizer.zero_grad()
-        loss.backward()
+        _nll(model, (data[0][rows], data[1][rows])).mean().backward()
         optimizer.step()
         schedule.step()
         if tuner is not None:
-            tuner.step(loss)
+            tuner.step()
 
 
 @torch.no_grad()
@@ -77,13 +76,13 @@ def run(device: torch.device) -> None:
     batch = train[0][:BATCH], train[1][:BATCH]
     print(lbd.compare_speed(model, lambda model: _nll(model, batch)), flush=True)
 
-    print(f'\n2. lbd.RateTuner(model, nll, held_out, score="eval"), on {HELD_OUT_SIZE} more images')
+    print(f"\n2. lbd.RateTuner(model, nll, held_out, train=train), on {HELD_OUT_SIZE} more images")
     fixed = copy.deepcopy(model)
     lbd.convert(fixed, "frozen")
     _train(fixed, train, f"Training at {START}")
     lbd.convert(model, "learnable", learn="all")
-    batches = list(zip(held_out[0].split(BATCH), held_out[1].split(BATCH), strict=True))
-    tuner = lbd.RateTuner(model, lambda batch: _nll(model, batch), batches, score="eval")
+    new, seen = ([*zip(x.split(BATCH), y.split(BATCH), strict=True)] for x, y in (held_out, train))
+    tuner = lbd.RateTuner(model, lambda batch: _nll(model, batch), new, train=seen)
     _train(model, train, "Training with the tuner", tuner)
     print(tuner.report(), end="\n\n")
     _print_score(fixed, test, f"At a fixed {START}:")

@@ -38,6 +38,11 @@ def is_diffusers_model(module: nn.Module) -> bool:
     return is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
 
 
+def is_prepared_loader(value: object) -> bool:
+    """Such a loader tells accelerate when it starts and ends, which decides when gradients sync."""
+    return is_instance(value, "accelerate.data_loader", "DataLoaderStateMixin")
+
+
 def execution_device(module: nn.Module) -> torch.device | None:
     """Return where accelerate runs a module whose weights it has offloaded."""
     hooks = (vars(part).get("_hf_hook") for part in module.modules())

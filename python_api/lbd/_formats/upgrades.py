@@ -28,17 +28,35 @@ def tuner_score(saved: Mapping[str, Any]) -> Any:
     return saved.get("score", "average")
 
 
+def _balance(rule: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 2's gap was to the noisy training loss, and its spread was in squared nats."""
+    gap, price, empty = rule["gap"], rule["price"], {"total": 0.0, "weight": 0.0, "spread": 0.0}
+    added = price["total"] / (price["weight"] or 1) * gap["weight"]
+    scatter = {**empty, "total": gap["spread"], "weight": gap["weight"]}
+    return {
+        **rule,
+        **dict.fromkeys(["recent", "earlier", "last"], empty),
+        "gap": {**gap, "total": gap["total"] + added, "spread": gap["weight"]},
+        "scatter": {name: value / (gap["weight"] or 1) for name, value in scatter.items()},
+        "felt": [empty for _ in rule["felt"]],  # In another unit. The offsets keep what they said.
+        "overall": 0.0,
+    }
+
+
 def tuner_state(saved: Mapping[str, Any], every: int, outcomes: Any) -> Mapping[str, Any]:
     """Format 1 kept no record of the past. It goes on at its old pace."""
-    if not _is_format(saved, 1):
-        return saved
-    return {
-        **saved,
-        **{"format": 2, "score": tuner_score(saved), "every": every, "examples": 0},
-        **{"first_pass": [], "losses": [], "history": []},
-        "kinds": ["hidden"] * (len(saved["rule"]["means"]) - 1),
-        "outcomes": {**dict.fromkeys(outcomes, 0), "used": saved["rule"]["updates"]},
-    }
+    if _is_format(saved, 1):
+        saved = {
+            **saved,
+            **{"format": 2, "score": tuner_score(saved), "every": every, "examples": 0},
+            **{"first_pass": [], "losses": [], "history": []},
+            "kinds": ["hidden"] * (len(saved["rule"]["means"]) - 1),
+            "outcomes": {**dict.fromkeys(outcomes, 0), "used": saved["rule"]["updates"]},
+        }
+    if _is_format(saved, 2):
+        rule = _balance(saved["rule"]) if saved["score"] == "eval" else saved["rule"]
+        saved = {**saved, "format": 3, "rule": rule, "train_place": None}
+    return saved
 
 
 def layer(state: dict[str, Any]) -> dict[str, Any]:

@@ -34,7 +34,8 @@ def arm_loss(
     The closure runs as usual, and once more without gradients under other masks. The loss value,
     weight gradients, buffers and random state end as they would after the ordinary run alone,
     also if the other raises. Both runs get the same draws from the default generators of torch,
-    NumPy and Python. With gradients off, as in validation, the closure runs once.
+    NumPy and Python.
+    With gradients off, as in validation, the closure runs once.
 
     Every loss term that depends on a mask belongs inside the closure. Work before the first
     dropout does not: do it beforehand, and it is not repeated.

@@ -1,4 +1,7 @@
-"""The rule for ``score="eval"``. The constants were chosen on bench grid's development tasks."""
+"""The rule for ``score="eval"``. The constants were chosen on bench grid's development tasks.
+
+It compares losses only with each other and with their scatter, so their unit does not matter.
+"""
 
 import math
 import statistics
@@ -8,28 +11,28 @@ from typing import NamedTuple
 
 from lbd._tuning.rule import logit_of, rate_of
 
-LR = 0.17  # The default, at which the speed is as below.
-_SPEED = 0.002  # The most that the rate's angle moves for each training step.
-_MEMORY = 20  # Training steps.
-_LONG = 1000  # After this many steps the rule grows slower and steadier.
-_FULL = 0.1  # The imbalance, in nats, that moves the rate at full speed.
-_DOWN = 0.2  # An imbalance below zero counts for this much.
-_PRICE = 0.5
-_DOUBT = 1.0  # Standard errors.
+LR = 0.17  # The default, at which the speeds are as below.
+# The rate's angle moves by at most speed / (offset + steps so far) in a training step.
+_UP, _UP_OFFSET, _DOWN, _DOWN_OFFSET = 2.4, 50, 0.8, 1000
+_MEMORY = 0.12  # As a share of the steps so far.
+_PRICE = 1.5  # The gap that is tolerated, in multiples of what the noise adds to the loss.
+_HIGH, _CLEAR = 0.25, 1.5  # From this rate up, the gap must be this many standard errors more.
 # How strongly, and how far at most, groups' logits part. Kinds of site gained nothing from more.
 _PARTING = {"kinds": (0.4, 0.4), "layers": (1.2, 1.5)}
-# The shared rate's range, and any one layer's limit. A net that memorises at any rate gets there.
-_LOWEST, HIGHEST, _CEILING = 0.001, 0.6, 0.7
+_PARTING_STEPS = 60
+# The shared rate's range. It rises ever more slowly, as if to the ceiling, which no layer passes.
+_LOWEST, HIGHEST, _CEILING = 0.001, 0.65, 0.7
 
 
 class Evidence(NamedTuple):
-    """One update's means over held-out predictions, in nats."""
+    """One update's mean losses."""
 
-    predictions: float
-    clean: float  # The loss in eval().
-    variance: float  # Of that, among the predictions.
-    noisy: float  # The loss with the noise on.
+    predictions: float  # The number of held-out ones.
+    clean: float  # On held-out data, in eval().
+    noisy: float  # The same, with the noise on.
     felt: float  # How far the noise moves a prediction's loss, up or down.
+    trained: float  # On training data.
+    trained_with_noise: bool
 
 
 @dataclass
@@ -38,20 +41,16 @@ class Average:
 
     total: float = 0.0
     weight: float = 0.0
-    spread: float = 0.0  # The variance of the total.
+    spread: float = 0.0  # The variance of the total, were a value's one over its weight.
 
-    def add(self, value: float, weight: float, kept: float, variance: float = 0.0) -> None:
+    def add(self, value: float, weight: float, kept: float) -> None:
         self.total = kept * self.total + weight * value
         self.weight = kept * self.weight + weight
-        self.spread = kept**2 * self.spread + weight * variance
+        self.spread = kept**2 * self.spread + weight
 
     @property
     def mean(self) -> float:
         return self.total / self.weight if self.weight else 0.0
-
-    @property
-    def error(self) -> float:
-        return math.sqrt(self.spread) / self.weight if self.weight else 0.0
 
 
 def _odds(logits: Sequence[float]) -> float:
@@ -59,38 +58,73 @@ def _odds(logits: Sequence[float]) -> float:
     return sum(math.exp(-max(logit, -30)) for logit in logits)
 
 
+def _up_to_one(excess: float, scale: float) -> float:
+    return 1.0 if excess >= scale else excess / scale
+
+
 @dataclass
 class Balance:
-    """Raises the rates until the noisy training loss is as high as the held-out loss in eval().
+    """Weighs the gap between the held-out and the training loss against the noise's price.
 
-    Training is then about as hard as new data will be. The rule also measures what the noise adds
-    to the held-out loss, and tolerates a gap of half of that. This slows the rise when a net
-    memorises at any rate. Groups of sites whose noise changes the loss less get higher rates.
+    The rates rise while the gap is larger, unless the held-out loss is still falling fast. They
+    fall slowly while it is smaller. Groups of sites whose noise changes the loss less get higher
+    rates.
     """
 
     gap: Average = field(default_factory=Average)
     price: Average = field(default_factory=Average)
+    scatter: Average = field(default_factory=Average)  # A gap's variance, times its weight.
+    recent: Average = field(default_factory=Average)  # The held-out loss.
+    earlier: Average = field(default_factory=Average)  # The same, with a longer memory.
+    last: Average = field(default_factory=Average)  # The last update's gap alone.
     # For each group, the log of how much a unit of its noise changes the loss.
     felt: list[Average] = field(default_factory=list)
+    overall: float = 0.0  # The same for all groups together, when last measured.
     offsets: list[float] = field(default_factory=list)  # Of each group's logits, so far.
     updates: int = 0
+
+    @property
+    def error(self) -> float:
+        """The standard error of the mean gap."""
+        return math.sqrt(self.scatter.mean * self.gap.spread) / (self.gap.weight or 1)
 
     def next_group(self, groups: int) -> int | None:
         """Return the only group whose noise the next update turns on, or None for all of them."""
         return self.updates // 2 % groups if groups > 1 and self.updates % 2 else None
 
-    def _shift(self, logit: float, steps: float) -> float:
-        """Move ``asin(sqrt(p))``. Unlike a logit, that can reach a rate of 0 and leave it again."""
-        imbalance = self.gap.mean - _PRICE * max(self.price.mean, 0)
-        if imbalance > 0:
-            imbalance = max(imbalance - _DOUBT * self.gap.error, 0)
-        else:
-            imbalance *= _DOWN
+    def _note_gap(self, evidence: Evidence, kept: float) -> None:
+        weight, last = evidence.predictions, self.last
+        gap = evidence.clean - evidence.trained + self.price.mean * evidence.trained_with_noise
+        if last.weight:
+            self.scatter.add((gap - last.mean) ** 2 / (1 / weight + 1 / last.weight), 1, kept**0.25)
+        last.add(gap, weight, 0)
+        self.gap.add(gap, weight, kept)
+        self.recent.add(evidence.clean, weight, kept)
+        self.earlier.add(evidence.clean, weight, kept**0.25)
+
+    def _turn(self, rate: float, elapsed: float, steps: int) -> float:
+        """Return the change of ``asin(sqrt(p))``. Unlike a logit, that can reach 0 and leave it."""
+        if not self.scatter.weight:
+            return 0.0
+        # An error that rests on few updates may be far too low.
+        price, error = _PRICE * max(self.price.mean, 0), self.error * (1 + 1 / self.scatter.weight)
+        tolerated = max(price + self.earlier.mean - self.recent.mean, 0)
+        # A high rate has to be earned by a clear gap: it may be what keeps the net from learning.
+        doubt = _CLEAR * min(rate, _HIGH) ** 2 / _HIGH**2 * error
+        if (excess := self.gap.mean - tolerated - max(error, doubt)) > 0:
+            drive = _up_to_one(excess, 0.45 * tolerated + 4.5 * error) * max(1 - rate / _CEILING, 0)
+            return _UP * drive * math.log1p(elapsed / (steps + _UP_OFFSET))
+        if (slack := min(price, tolerated) + doubt - max(self.gap.mean, 0)) > 0:
+            drive = _up_to_one(slack, 0.3 * price + error)
+            return -_DOWN * drive * math.log1p(elapsed / (steps + _DOWN_OFFSET))
+        return 0.0
+
+    def _shift(self, logit: float, elapsed: float, steps: int, speed: float) -> float:
         rate = rate_of(logit)
-        angle = math.asin(math.sqrt(rate)) + _SPEED * steps * min(max(imbalance / _FULL, -1), 1)
-        new = math.sin(min(max(angle, 0), math.pi / 2)) ** 2
+        turn = speed * self._turn(rate, elapsed, steps)
+        new = math.sin(min(max(math.asin(math.sqrt(rate)) + turn, 0), math.pi / 2)) ** 2
         new = min(max(new, min(_LOWEST, rate)), max(HIGHEST, rate))
-        return logit_of(new) - logit if imbalance and 0 < new < 1 else 0.0
+        return logit_of(new) - logit if turn and 0 < new < 1 else 0.0
 
     def _part(self, members: Sequence[Sequence[int]], steps: float, per_layer: bool) -> list[float]:
         """Return how far to move each group's logits, relative to the other groups'."""
@@ -99,7 +133,7 @@ class Balance:
         centre = statistics.fmean(felt.mean for felt in self.felt)
         strength, widest = _PARTING["layers" if per_layer else "kinds"]
         aims = [min(max(strength * (f.mean - centre), -widest), widest) for f in self.felt]
-        pace = min(steps / (3 * _MEMORY), 1)
+        pace = min(steps / _PARTING_STEPS, 1)
         moves = [pace * (aim - offset) for aim, offset in zip(aims, self.offsets, strict=True)]
         self.offsets = [offset + move for offset, move in zip(self.offsets, moves, strict=True)]
         return moves
@@ -109,7 +143,6 @@ class Balance:
         logits: Sequence[float],
         members: Sequence[Sequence[int]],
         evidence: Evidence,
-        training_loss: float,
         steps: tuple[int, int],
         lr: float,
         per_layer: bool,
@@ -117,23 +150,22 @@ class Balance:
         """Return the new logits. ``steps`` are those since the last update, and those in all."""
         if len(self.felt) != len(members):
             self.felt, self.offsets = [Average() for _ in members], [0.0] * len(members)
-        elapsed = min(steps[0], 2 * _MEMORY) * min(math.sqrt(_LONG / steps[1]), 1)
-        kept, group = math.exp(-elapsed / _MEMORY), self.next_group(len(members))
+        (elapsed, total), group = steps, self.next_group(len(members))
+        kept = math.exp(-elapsed / (total + _UP_OFFSET) / _MEMORY)
         self.updates += 1
-        self.gap.add(evidence.clean - training_loss, evidence.predictions, kept, evidence.variance)
         if group is None:
-            self.price.add(evidence.noisy - evidence.clean, evidence.predictions, kept**2)
+            self.price.add(evidence.noisy - evidence.clean, evidence.predictions, kept**0.5)
+            self.overall = math.log(evidence.felt / math.sqrt(_odds(logits)))
         elif evidence.felt > 0:
-            # Relative to the loss itself, which changes from one group's measurement to the next.
-            scale = math.sqrt(_odds([logits[i] for i in members[group]]) * evidence.variance)
-            self.felt[group].add(
-                math.log(evidence.felt / (scale + 1e-12)), evidence.predictions, 0.7
-            )
-        elapsed *= lr / LR
+            # Relative to all of the noise's effect just before, since that changes over training.
+            felt = evidence.felt / math.sqrt(_odds([logits[i] for i in members[group]]))
+            self.felt[group].add(math.log(felt) - self.overall, evidence.predictions, 0.7)
+        self._note_gap(evidence, kept)
         pairs = zip(members, self.offsets, strict=True)
         shared = (sum(logits) - sum(len(own) * offset for own, offset in pairs)) / len(logits)
-        shift, moved = self._shift(shared, elapsed), list(logits)
-        for own, move in zip(members, self._part(members, elapsed, per_layer), strict=True):
+        shift, moved = self._shift(shared, elapsed, total, lr / LR), list(logits)
+        moves = self._part(members, elapsed * lr / LR, per_layer)
+        for own, move in zip(members, moves, strict=True):
             for i in own:
                 moved[i] = max(logits[i] + shift + move, min(logit_of(_CEILING), logits[i]))
         return moved

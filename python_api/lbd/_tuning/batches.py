@@ -1,4 +1,4 @@
-"""Going round held-out batches a few examples at a time, in an order that can be resumed."""
+"""Going round batches a few examples at a time, in an order that can be resumed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lbd._common.libraries import is_prepared_loader
 from lbd._tuning.ranks import rank
+from lbd_kernels import torch_private
 
 _WHOLE = "Pass examples=None, and nll gets each batch unchanged, once for each mask."
 _END = object()
@@ -65,13 +67,23 @@ def _repeated(batch: Any, start: int, stop: int, times: int) -> Any:
     return _map(repeat, batch, _size_of(batch))
 
 
+class _Shuffled:
+    def __init__(self, batches: list[Any]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._batches.__getitem__, torch.randperm(len(self._batches)).tolist())
+
+
 class Cycle:
     """Repeats a loader under its own generator, so that a saved position can be resumed."""
 
-    def __init__(self, batches: Iterable[Any], seed: int, *, whole: bool) -> None:
+    def __init__(
+        self, batches: Iterable[Any], seed: int, *, whole: bool, name: str = "held_out"
+    ) -> None:
         if not isinstance(batches, Iterable) or isinstance(batches, Iterator | Mapping | str):
             raise TypeError(
-                "held_out must be batches that can be read again and again, but got a "
+                f"{name} must be batches that can be read again and again, but got a "
                 f"{type(batches).__name__}. Pass a DataLoader, or a list of batches."
             )
         if isinstance(batches, Tensor | torch.utils.data.TensorDataset) or (
@@ -80,10 +92,20 @@ class Cycle:
             and len({(item.shape[1:], item.dtype) for item in batches}) > 1
         ):
             raise TypeError(
-                "held_out must be batches, but got the examples themselves. Pass a DataLoader, or "
+                f"{name} must be batches, but got the examples themselves. Pass a DataLoader, or "
                 "a list such as [(inputs, targets)]."
             )
-        self._batches = batches
+        if name == "train" and isinstance(batches, list):  # It may be sorted, by class or length.
+            batches = _Shuffled(batches)
+        elif is_prepared_loader(batches):
+            if name == "train":
+                raise TypeError(
+                    "train is a loader that accelerate has prepared, and reading it would disturb "
+                    "the training loop's own place in it. Pass the DataLoader from before that."
+                )
+        elif isinstance(batches, torch.utils.data.DataLoader):
+            batches = torch_private.with_workers_of_its_own(batches)
+        self._batches, self._name = batches, name
         self.seek(seed, 0, 0, 0)
         if not whole:
             _size_of(self.batch)  # Refuse it now, and not in training.
@@ -115,8 +137,8 @@ class Cycle:
             self.batch, self._index, self._offset = batch, self._index + 1, 0
         elif self._index < 0:
             raise ValueError(
-                "held_out has no batches. Pass a loader with some examples that are not trained "
-                "on; with drop_last=True it needs a whole batch of them."
+                f"{self._name} has no batches. Pass a loader with some examples; with "
+                "drop_last=True it needs a whole batch of them."
             )
         else:
             self.seek(self._seed, self._lap + 1, 0, 0)
@@ -127,17 +149,25 @@ class Cycle:
         self._offset = _USED
         return self.batch
 
-    def can_cut(self, examples: int) -> bool:
-        """Whether the batch is dense tensors that all have these examples along dimension 0."""
+    def _dense_size(self) -> int | None:
+        """Return the size along dimension 0, if the batch is dense tensors that all share it."""
         forms: set[tuple[int, torch.layout]] = set()
         try:
             _map(lambda tensor: forms.add((len(tensor), tensor.layout)), self.batch)
         except (TypeError, RuntimeError):
-            return False
-        return forms == {(examples, torch.strided)}
+            return None
+        return forms.pop()[0] if [layout for _, layout in forms] == [torch.strided] else None
 
-    def part(self, examples: int) -> Any:
-        """Return the next examples of one batch. Under FSDP2, ranks must make as many passes."""
+    def can_cut(self, examples: int) -> bool:
+        return self._dense_size() == examples
+
+    def part(self, examples: int | None) -> Any:
+        """Return the next examples of one batch, or all of one that cannot be cut.
+
+        Under FSDP2, ranks must make as many passes, so it never spans two batches.
+        """
+        if examples is None or not self._dense_size():
+            return self.whole()
         return next(self.take(examples, 1))[0]
 
     def take(self, examples: int, times: int) -> Iterator[tuple[Any, int]]:

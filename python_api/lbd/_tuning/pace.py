@@ -5,7 +5,7 @@ import math
 from lbd._tuning.survey import Meter
 
 # The share, and the fewest steps between updates: a tiny net's time goes on Python, not on work.
-_SHARES = {"eval": (0.1, 8), "average": (0.5, 4)}
+_SHARES = {"eval": (0.1, 10), "average": (0.5, 4)}
 _UPDATES = 300  # "average" needs no more in a long run.
 
 
@@ -19,9 +19,9 @@ def step_work(training: Meter, trained_share: float) -> float:
     return 1 + (1 + trained_share) * (training.with_gradient > 0 or not training.elements)
 
 
-def every(score: str, ratio: float, work: float, total_steps: int | None) -> int:
-    """An update is two passes: without noise and with it, or forward and back to the rates."""
+def every(score: str, passes: float, work: float, total_steps: int | None) -> int:
+    """``passes`` is an update's work, in forward passes over a training step's examples."""
     share, least = _SHARES[score]
     if score == "average":
         least = max(least, (total_steps or 0) // _UPDATES)
-    return max(least, math.ceil(2 * ratio / work / share - 1e-6))
+    return max(least, math.ceil(passes / work / share - 1e-6))

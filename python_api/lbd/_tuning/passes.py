@@ -1,4 +1,4 @@
-"""The tuner's passes over held-out data, which leave the model as it was."""
+"""The tuner's passes over held-out and training data, which leave the model as it was."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -49,9 +49,16 @@ def _stand_ins(rates: TunedRates) -> Iterator[list[Tensor]]:
         yield shifts
 
 
+def _count(losses: Tensor) -> Tensor:
+    """Among an example's tokens or pixels, an exact 0 is padding."""
+    return losses.count_nonzero().float() if losses.dim() > 1 else losses.new_full((), len(losses))
+
+
 class Passes:
-    def __init__(self, rates: TunedRates, nll: Callable[[Any], Tensor], cycle: Cycle) -> None:
-        self._rates, self._nll, self.cycle = rates, nll, cycle
+    def __init__(
+        self, rates: TunedRates, nll: Callable[[Any], Tensor], cycle: Cycle, train: Cycle | None
+    ) -> None:
+        self._rates, self._nll, self.cycle, self.train = rates, nll, cycle, train
         self._overwrites = False  # An in-place dropout may act on the batch itself.
 
     @contextmanager
@@ -99,28 +106,31 @@ class Passes:
         return losses.float()
 
     def compare(self, examples: int | None, only: Sequence[nn.Module] | None) -> tuple[Tensor, int]:
-        """Run a batch without noise and with it, or with only these layers'.
+        """Run a held-out batch without noise and with it, or with only these layers'.
 
-        Return the sums that make an ``Evidence``, and the number of examples.
+        Return its number of predictions, and the sums of the clean losses, the noisy ones and their
+        distances. With ``train``, the number and the sum for a clean training batch follow. The
+        second result is the number of held-out examples.
         """
-        batch = self.cycle.whole() if examples is None else self.cycle.part(examples)
+        batch = self.cycle.part(examples)
+        trained = [] if self.train is None else [self.train.part(examples)]
         with torch.no_grad(), self._evaluating() as modules:
-            clean = self._losses(batch)
+            clean, *others = map(self._losses, [batch, *trained])
             if any(layer.training for layer in self._rates.layers):
                 raise RuntimeError("nll turned the model's dropout on. Take train() out of it.")
             with modes(dict.fromkeys(only or filter(is_noisy, modules), True)):
                 noisy = self._losses(batch)
-            padding = (clean == 0) & (noisy == 0) if clean.dim() > 1 else clean.new_zeros(())
-            columns = 1 - padding.expand_as(clean).float(), clean, clean.square(), noisy
-            return torch.stack([*columns, (noisy - clean).abs()]).flatten(1).sum(1), len(clean)
+            sums = [_count(clean), clean.sum(), noisy.sum(), noisy.dist(clean, 1)]
+            sums += [part for losses in others for part in (_count(losses), losses.sum())]
+            return torch.stack(sums), len(clean)
 
-    def noisy(self, batch: Any) -> Tensor:
-        """Return the sum and the number of any batch's losses, with the noise on."""
+    def noisy(self, examples: int | None) -> Tensor:
+        """Return the number of a held-out batch's losses under noise, their sum and squares'."""
+        batch = self.cycle.part(examples)
         with torch.no_grad(), self._evaluating() as modules:
             with modes(dict.fromkeys(filter(is_noisy, modules), True)):
                 losses = self._losses(batch)
-            counted = losses != 0 if losses.dim() > 1 else torch.ones_like(losses)
-            return torch.stack([losses.sum(), counted.sum()])
+            return torch.stack([_count(losses), losses.sum(), losses.square().sum()])
 
     def _masked(self, masks: int, examples: int | None) -> Iterator[Tensor]:
         """Yield an update's losses, shaped (masks, examples, ...)."""

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from lbd._formats import upgrades
+from lbd._tuning import scale
 from lbd._tuning.balance import Average, Balance
 from lbd._tuning.rule import Rule
 from lbd._tuning.survey import KINDS
 
-FORMAT = 2
-# What can come of an update. The report reads their counts.
+FORMAT = 3
+# What can come of an update. The report reads their counts. Only old states count "in eval".
 OUTCOMES = ("used", "in eval", "not finite", "weights still", "noise unfelt")
 
 
@@ -36,8 +37,8 @@ class Progress:
             self.history.pop()
         self.history.append([step, *logits])
 
-    def stored(self, place: list[int]) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self), "place": place}
+    def stored(self, place: list[int], train_place: list[int] | None) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self), "place": place, "train_place": train_place}
 
 
 def _count(value: Any) -> int:
@@ -67,7 +68,11 @@ def _rule(score: str, saved: Mapping[str, Any]) -> Rule | Balance:
     felt, offsets = [*map(_average, saved["felt"])], _finite(saved["offsets"])
     if len(felt) != len(offsets):
         raise ValueError("its groups differ in number")
-    return Balance(_average(saved["gap"]), _average(saved["price"]), felt, offsets, updates)
+    averages = {f.name: _average(saved[f.name]) for f in fields(Balance) if f.type is Average}
+    if averages["scatter"].total < 0:
+        raise ValueError("a variance is negative")
+    (overall,) = _finite([saved["overall"]])
+    return Balance(**averages, felt=felt, overall=overall, offsets=offsets, updates=updates)
 
 
 def _progress(state: Mapping[str, Any]) -> Progress:
@@ -96,21 +101,30 @@ def _progress(state: Mapping[str, Any]) -> Progress:
     )
 
 
-def read(state: object, old_every: int, examples: int) -> tuple[Progress, list[int]]:
-    """Return a stored state's progress, and its place in the held-out data."""
-    if not isinstance(state, Mapping) or state.get("format") not in (1, FORMAT):
+def _place(saved: Any) -> list[int]:
+    seed, lap, index, offset = saved
+    return [int(seed), *map(_count, (lap, index, offset))]
+
+
+def read(
+    state: object, old_every: int, examples: int
+) -> tuple[Progress, list[int], list[int] | None]:
+    """Return a stored state's progress, and its places in the held-out and the training data."""
+    if not isinstance(state, Mapping) or state.get("format") not in range(1, FORMAT + 1):
         raise ValueError(
-            f"This is not a RateTuner's state of format 1 or {FORMAT}. Pass what its state_dict() "
-            "returned, and upgrade lbd-kernels if a later version wrote it."
+            f"This is not a RateTuner's state of format {FORMAT} or less. Pass what its "
+            "state_dict() returned, and upgrade lbd-kernels if a later version wrote it."
         )
     try:
-        progress = _progress(upgrades.tuner_state(state, old_every, OUTCOMES))
-        seed, lap, index, offset = state["place"]
-        place = [int(seed), *map(_count, (lap, index, offset))]
-        if max(progress.rule.updates, index / examples) > progress.steps:
+        state = upgrades.tuner_state(state, old_every, OUTCOMES)
+        progress, place = _progress(state), _place(state["place"])
+        train_place = state["train_place"] and _place(state["train_place"])
+        # The check of the loss's scale may read some more batches.
+        furthest = max(place[2] / examples - scale.MOST_BATCHES, (train_place or [0] * 4)[2])
+        if max(progress.rule.updates, furthest) > progress.steps:
             raise ValueError("it has gone further than its steps allow")
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise ValueError(
             f"The RateTuner's state is damaged ({error!r}). Pass all of its state_dict()."
         ) from error
-    return progress, place
+    return progress, place, train_place

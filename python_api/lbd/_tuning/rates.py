@@ -101,17 +101,25 @@ class Weights:
     def __init__(self, rates: TunedRates) -> None:
         own = set(rates.logits)
         self._all = [p for p in rates.model.parameters() if p not in own and not p.is_meta]
-        self._seen = self._norms()
+        self._seen = self._norms(self._all)
+        self._mover: list[nn.Parameter] = []  # One that changed last time. Reading all is slow.
 
-    def _norms(self) -> list[float]:
-        live = [p for p in self._all if p.requires_grad and not nn.parameter.is_lazy(p)]
+    @staticmethod
+    def _norms(weights: Sequence[nn.Parameter]) -> dict[nn.Parameter, float]:
+        live = [p for p in weights if p.requires_grad and not nn.parameter.is_lazy(p)]
         norms = [torch.linalg.vector_norm(_local(p), dtype=_wide(p.dtype)) for p in live]
-        return torch.stack([x.to(norms[0].device) for x in norms]).tolist() if norms else []
+        values = torch.stack([x.to(norms[0].device) for x in norms]).tolist() if norms else []
+        return dict(zip(live, values, strict=True))
 
     def changed(self) -> bool:
-        """Since the last call."""
-        before, self._seen = self._seen, self._norms()
-        return before != self._seen
+        """Since the last call. Just after the weights stop, it may say so once too often."""
+        for weights in (self._mover, self._all):
+            now = self._norms(weights)
+            self._mover = [p for p, norm in now.items() if norm != self._seen.get(p)][-1:]
+            self._seen.update(now)
+            if self._mover:
+                return True
+        return False
 
     def trained_share(self) -> float:
         sizes = [(p.numel(), p.requires_grad) for p in self._all if not nn.parameter.is_lazy(p)]

@@ -8,13 +8,14 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lbd._common.modules import check_count, check_number
-from lbd._tuning import pace, progress, ranks, schedule
+from lbd._tuning import pace, progress, ranks, scale, schedule
 from lbd._tuning.balance import LR, Balance, Evidence, members_of
 from lbd._tuning.batches import Cycle
 from lbd._tuning.passes import Passes
@@ -26,40 +27,41 @@ from lbd._tuning.survey import Meter, kind_of
 
 MASKS, EXAMPLES = 8, 24
 _HALFWAY = 1000  # With no total_steps, "average" is half done after this many.
-_UNFELT = 1e-4  # Nats, for noise of unit variance.
+_UNFELT = 1e-5  # As a share of the loss, for noise of unit variance.
 
 
-def _choose_score(score: str | None, total_steps: int | None, masks: int, examples: Any) -> str:
-    if score is None:
-        score = "eval" if total_steps is None else "average"
+def _check_score(score: str, masks: int, examples: int | None, train: object) -> None:
     if score not in ("eval", "average"):
         raise ValueError(f'Unknown score {score!r}. Pass "eval", or "average" for mc_predict.')
     if score == "eval" and (masks != MASKS or examples not in (None, EXAMPLES)):
         raise ValueError(
             'masks and examples are for score="average". With "eval", an update takes one '
-            "held-out batch: leave them out."
+            'held-out batch: leave them out, or pass score="average".'
         )
-    return score
+    if score == "average" and train is not None:
+        raise ValueError('score="average" reads only held-out data. Leave out train.')
 
 
 class RateTuner:
     """Fits a model's drop rates on held-out data while it trains, in place of a grid search.
 
-    Call :meth:`step` with the training loss after each step of the optimiser. That loss then moves
-    only the weights, and needs neither :func:`arm_loss` nor a KL term. The tuner changes no weight,
+    Call :meth:`step` after each step of the optimiser. The training loss then moves only the
+    weights, and needs neither :func:`arm_loss` nor a KL term. The tuner changes no weight,
     weight gradient or BatchNorm statistic. It takes over every rate that is learnable when it is
     built. :meth:`report` says what it found, and :meth:`save_schedule` keeps that for another run.
 
     Args:
         model: A module with learnable dropout. It may be under DDP or FSDP2.
-        nll: Takes a batch, runs the model, and returns each example's negative log-likelihood in
-            nats, shaped ``(batch,)``. Further dimensions, such as tokens or pixels, are predictions
-            of their own, among which an exact 0 is padding.
+        nll: Takes a batch, runs the model, and returns each example's loss, shaped ``(batch,)``.
+            Further dimensions, such as tokens or pixels, are predictions of their own, among which
+            an exact 0 is padding. For ``"average"`` it must be a negative log-likelihood in nats.
         held_out: Batches that are not trained on: a ``DataLoader``, or a list.
-        total_steps: How many times :meth:`step` will be called, if that is known. After that the
-            rates stay.
+        train: Batches of the training set, which ``"eval"`` scores as it does the held-out ones.
+            Without them, :meth:`step` needs the training loss.
+        total_steps: How many times :meth:`step` will be called, if that is known. The rates then
+            stay as the last of those steps had them.
         score: ``"eval"`` tunes for the model as it is served, in ``eval()``. ``"average"`` tunes
-            for :func:`mc_predict`. The default is ``"eval"``, unless ``total_steps`` is given.
+            for :func:`mc_predict`.
         per_layer: Give each layer its own rate. By default ``"eval"`` has one for each kind of
             site, and ``"average"`` has one for all.
         masks: For ``"average"``, the masks of each example. More can lead to higher rates.
@@ -76,13 +78,12 @@ class RateTuner:
         >>> optimizer = torch.optim.Adam(model.parameters())
         >>> *train, held_out = [(torch.randn(32, 4), torch.randint(3, (32,))) for _ in range(21)]
         >>> nll = lambda batch: F.cross_entropy(model(batch[0]), batch[1], reduction="none")
-        >>> tuner = RateTuner(model, nll, [held_out], score="eval")
+        >>> tuner = RateTuner(model, nll, [held_out], train=train)
         >>> for batch in train:
         ...     optimizer.zero_grad()
-        ...     loss = nll(batch).mean()
-        ...     loss.backward()
+        ...     nll(batch).mean().backward()
         ...     optimizer.step()
-        ...     tuner.step(loss)
+        ...     tuner.step()
         >>> [row.kind for row in tuner.report().rows]
         ['hidden']
     """
@@ -93,8 +94,9 @@ class RateTuner:
         nll: Callable[[Any], Tensor],
         held_out: Iterable[Any],
         *,
+        train: Iterable[Any] | None = None,
         total_steps: int | None = None,
-        score: str | None = None,
+        score: str = "eval",
         per_layer: bool = False,
         masks: int = MASKS,
         examples: int | None = EXAMPLES,
@@ -116,11 +118,14 @@ class RateTuner:
         self._lr = check_number("lr", lr)
         if not 0 < self._lr < math.inf:
             raise ValueError(f"lr must be positive, but got {lr}. Leave it out.")
-        score = _choose_score(score, total_steps, self._masks, self._examples)
+        _check_score(score, self._masks, self._examples, train)
         self._total, self._per_layer = total_steps, per_layer
         rates = self._rates = TunedRates(model)
-        whole = examples is None or score == "eval"
-        self._passes = Passes(rates, nll, Cycle(held_out, torch.initial_seed(), whole=whole))
+        seed = torch.initial_seed()
+        cycle = Cycle(held_out, seed, whole=examples is None or score == "eval")
+        trained = None if train is None else Cycle(train, seed + 1, whole=True, name="train")
+        self._passes = Passes(rates, nll, cycle, trained)
+        self._needs_loss = score == "eval" and train is None
         self._weights = Weights(rates)
         rates.take_over()
 
@@ -129,6 +134,7 @@ class RateTuner:
         self._spells = [layer._times_trained for layer in rates.layers]
         self._losses: list[Tensor] = []  # Those still on a GPU.
         self._meter: Meter | None = None
+        self._first: Evidence | None = None  # Kept for the check of the loss's scale.
         self._warned = False
 
     @property
@@ -140,19 +146,21 @@ class RateTuner:
         """Count an optimiser step, and on some update the rates. Every rank must call it.
 
         Args:
-            loss: The step's training loss, which ``"eval"`` compares with the held-out one. It must
-                be the mean of what ``nll`` returns, without penalties or label smoothing.
+            loss: The step's training loss, for a tuner for ``"eval"`` that has no ``train``. It
+                must be the mean of what ``nll`` returns, without penalties or label smoothing.
         """
         own = self._progress
-        if own.score == "eval":
+        if self._needs_loss:
             self._check_loss(loss)
         self._rates.block.undo()
         if self._total is None or own.steps < self._total:
-            if own.score == "eval":
+            if self._needs_loss:
                 self._keep_loss(loss)
-            if self._meter is not None:
-                self._set_pace(self._meter)
-            if self._is_due():
+            batches = 1.0 if self._meter is None else self._set_pace(self._meter)
+            if self._first is not None:
+                self._check_scale(self._first, batches)
+            # No step would train with what an update after the last one found.
+            if self._is_due() and (own.steps + 1 != self._total or not own.steps):
                 self._update()
             self._measure_next_step()
         own.steps += 1
@@ -165,8 +173,9 @@ class RateTuner:
         if not (loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, numbers.Real)):
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
             raise TypeError(
-                f'With score="eval", step needs the mean training loss, but got {found:.80}. Call '
-                "tuner.step(loss)."
+                f"This tuner needs the mean training loss, but step got {found:.80}. Build it with "
+                "train= some training batches, or call tuner.step(loss). For mc_predict, pass "
+                'score="average", which needs neither.'
             )
 
     def _keep_loss(self, loss: Any) -> None:
@@ -181,6 +190,18 @@ class RateTuner:
             self._losses.clear()
         return self._progress.losses
 
+    def _check_scale(self, first: Evidence, batches_in_a_step: float) -> None:
+        self._first, examples = None, self._progress.examples or None
+        (second,) = self._over_ranks([statistics.fmean(self._fetch_losses() or [math.nan])])
+        scale.check_scale(
+            [first.trained, second],
+            first.noisy,
+            batches_in_a_step,
+            lambda: [
+                x * ranks.count() for x in self._over_ranks(self._passes.noisy(examples).tolist())
+            ],
+        )
+
     def _usual_every(self) -> int:
         return pace.every(self.score, 0, 1, self._total)
 
@@ -193,7 +214,8 @@ class RateTuner:
             self._meter = Meter(self._rates.layers)
             weakref.finalize(self, self._meter.close)
 
-    def _set_pace(self, training: Meter) -> None:
+    def _set_pace(self, training: Meter) -> float:
+        """Return how many of the tuner's batches a training step is worth."""
         training.close()
         own, self._meter = self._progress, None
         elements, examples = own.first_pass
@@ -204,32 +226,32 @@ class RateTuner:
         if ratio > 1.5 and not whole:  # Cut the held-out batches down to a training step's size.
             own.examples = max(round(examples / ratio), 1)
             (ratio,) = self._over_ranks([ratio * own.examples / examples])
-        own.every = pace.every(own.score, ratio or own.score == "eval", work, self._total)
+        # A held-out batch runs without noise and with it, or forward and back to the rates.
+        passes = 2 * (ratio or own.score == "eval") + (self._passes.train is not None)
+        own.every = pace.every(own.score, passes, work, self._total)
+        return 1 / (ratio or 1)
 
-    def _is_training(self) -> bool:
-        """Whether any layer has been in training mode since the last update. If not, warn."""
+    def _check_training(self) -> None:
+        """Raise unless some layer has been in training mode since the last update."""
         layers = self._rates.layers
         before, self._spells = self._spells, [layer._times_trained for layer in layers]
-        if before != self._spells or any(layer.training for layer in layers):
-            return True
-        warnings.warn(
-            "RateTuner leaves the rates alone, because the model is being trained in eval(), where "
-            "dropout does nothing. from_pretrained leaves a model so: call model.train().",
-            stacklevel=4,
-        )
-        return False
+        if before == self._spells and not any(layer.training for layer in layers):
+            raise RuntimeError(
+                "RateTuner cannot tune a model that is being trained in eval(), where dropout does "
+                "nothing. from_pretrained leaves a model so: call model.train()."
+            )
 
     def _update(self) -> None:
-        own, outcome = self._progress, "in eval"
-        if self._is_training():
-            self._rates.reshard()
-            before = self._rates.read()
-            outcome, after = (self._balance if own.score == "eval" else self._descend)(before)
-            if not own.history:
-                own.record(own.steps, before)
-            if outcome == "used":
-                self._rates.move(before, after)
-                own.record(own.steps + 1, after)
+        own = self._progress
+        self._check_training()
+        self._rates.reshard()
+        before = self._rates.read()
+        outcome, after = (self._balance if own.score == "eval" else self._descend)(before)
+        if not own.history:
+            own.record(own.steps, before)
+        if outcome == "used":
+            self._rates.move(before, after)
+            own.record(own.steps + 1, after)
         if outcome == "not finite" and not self._warned:
             self._warned = True
             warnings.warn(
@@ -258,26 +280,25 @@ class RateTuner:
         if meter is not None:
             cut = self._examples is not None and self._passes.cycle.can_cut(examples)
             own.first_pass, members = [meter.elements, examples * cut], members_of(self._labels())
-        losses = self._fetch_losses()
-        local = [self._weights.changed(), statistics.fmean(losses or [math.nan]), *sums.tolist()]
-        changed, trained, count, *totals = values = self._over_ranks(local)
-        if not all(map(math.isfinite, values)):
+        local = [self._weights.changed(), *sums.tolist()]
+        if self._needs_loss:
+            local += [1, statistics.fmean(self._fetch_losses() or [math.nan])]
+        changed, count, *totals, train_count, trained = values = self._over_ranks(local)
+        if not (all(map(math.isfinite, values)) and count and train_count):
             return "not finite", logits
-        clean, square, with_noise, felt = (total / max(count, 1e-9) for total in totals)
+        clean, with_noise, felt = (total / count for total in totals)
         evidence = Evidence(
-            count * ranks.count(), clean, max(square - clean**2, 0), with_noise, felt
+            count * ranks.count(), clean, with_noise, felt, trained / train_count, self._needs_loss
         )
-        if not own.steps:
-            _warn_if_unlike(trained, evidence)
+        if self._needs_loss and not own.steps:
+            self._first = evidence
         if not changed:
             return "weights still", logits
         odds = statistics.fmean(math.exp(-max(logits[i], -30)) for i in noisy)
-        if group is None and felt <= _UNFELT * math.sqrt(odds):
+        if group is None and felt <= _UNFELT * math.sqrt(odds) * abs(clean):
             return "noise unfelt", logits
         steps = min(self._every or own.every or 1, own.steps + 1), own.steps + 1
-        return "used", rule.update(
-            logits, members, evidence, trained, steps, self._lr, self._per_layer
-        )
+        return "used", rule.update(logits, members, evidence, steps, self._lr, self._per_layer)
 
     def _gradients(self) -> Tensor:
         return self._passes.gradients(self._masks, self._examples)
@@ -301,7 +322,8 @@ class RateTuner:
         """Return a report to print: where the rates went, and whether the data moved them.
 
         It has the ``verdict`` in words, ``learned`` as a flag, and ``rows`` with each ``kind``'s
-        ``first``, ``lowest``, ``highest`` and ``last`` rate. It needs no other rank.
+        ``first``, ``lowest``, ``highest`` and ``last`` rate, and its ``mean`` over the steps. It
+        needs no other rank.
         """
         history = self._progress.history
         now = history[-1][1:] if history and self._rates.sharded else self._rates.read()
@@ -317,14 +339,22 @@ class RateTuner:
             )
         schedule.write(path, self._rates.names, history, self._progress.steps)
 
+    def _restore_rates(self) -> None:
+        """Give the model the rates that the tuner last gave it, if it has lost them."""
+        self._rates.reshard()
+        now, history = self._rates.read(), self._progress.history
+        if history and not all(map(partial(math.isclose, abs_tol=1e-5), now, history[-1][1:])):
+            self._rates.move(now, history[-1][1:])
+
     def state_dict(self) -> dict[str, Any]:
         """Return the tuner's progress, in plain numbers. The rates are in the model's own state."""
         self._fetch_losses()
-        return self._progress.stored(self._passes.cycle.place)
+        train = self._passes.train
+        return self._progress.stored(self._passes.cycle.place, train and train.place)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a :meth:`state_dict`, in a tuner that was built as that one was."""
-        found, place = progress.read(state, self._usual_every(), self._examples or 1)
+        found, place, train_place = progress.read(state, self._usual_every(), self._examples or 1)
         if found.score != self.score:
             raise ValueError(
                 f'The state is of a tuner for "{found.score}", but this one is for "{self.score}". '
@@ -338,24 +368,9 @@ class RateTuner:
         if not found.first_pass:
             found.kinds = [kind_of(owners[0]) for owners in self._rates.owners]
         self._passes.cycle.seek(*place)
+        if self._passes.train is not None and train_place:
+            self._passes.train.seek(*train_place)
         if self._meter is not None:
             self._meter.close()
-        self._progress, self._losses, self._meter = found, [], None
+        self._progress, self._losses, self._meter, self._first = found, [], None, None
         self._measure_next_step()
-
-
-def _warn_if_unlike(trained: float, evidence: Evidence) -> None:
-    """Warn if the first training loss is far from the held-out loss under noise.
-
-    Nothing has been overfitted yet, so the two must be on different scales.
-    """
-    low, high = sorted([trained, evidence.noisy])
-    doubt = 6 * math.sqrt(2 * evidence.variance / max(evidence.predictions, 1))
-    if evidence.predictions >= 8 and low > 0 and high > 1.8 * low and high - low > max(doubt, 0.2):
-        warnings.warn(
-            f"The first training loss was {trained:.3g}, but nll's mean on held-out data is "
-            f"{evidence.noisy:.3g}. RateTuner takes any gap between them for overfitting. Unless "
-            "the model has trained on this data before, give step() the mean of nll over the "
-            "step's examples: not a sum, a scaled loss or one with penalties.",
-            stacklevel=5,
-        )

@@ -1,7 +1,7 @@
 """Training inside other tools.
 
-``lbd.integrations.huggingface`` has a ``Trainer``, and needs transformers.
-The rest needs only torch.
+``lbd.integrations.huggingface`` has a ``Trainer`` and a callback for any other, and needs
+transformers. The rest needs only torch.
 """
 
 from lbd.integrations._fsdp import keep_float32

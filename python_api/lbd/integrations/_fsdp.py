@@ -2,7 +2,7 @@
 
 Its policy covers a whole group of parameters. A group for each dropout would cost three small
 collectives a step, and could not part ``log_sigma2`` from its weight. So this overrides two methods
-of FSDP2's private record of a parameter. Should they stop working, the layers warn.
+of FSDP2's private record of a parameter. Should they stop working, the layers raise.
 """
 
 import functools

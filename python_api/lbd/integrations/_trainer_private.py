@@ -1,7 +1,9 @@
 """Every private method of transformers' ``Trainer`` that lbd uses. Importing this checks them."""
 
+import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -16,7 +18,6 @@ except ImportError as error:
 # Each with the number of arguments that lbd reads or passes.
 METHODS = {
     "_clip_grad_norm": 1,
-    "_get_collator_with_removed_columns": 2,
     "_load_best_model": 0,
     "_load_from_checkpoint": 1,
     "_load_optimizer_and_scheduler": 1,
@@ -63,7 +64,8 @@ class HookedTrainer(transformers.Trainer):
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         super()._save(output_dir, *args, **kwargs)
-        self._after_saving_model(output_dir or self.args.output_dir or ".")
+        if self.args.should_save:
+            self._after_saving_model(output_dir or self.args.output_dir or ".")
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
@@ -81,8 +83,72 @@ class HookedTrainer(transformers.Trainer):
         super()._load_best_model()
         self._after_loading_model(self.state.best_model_checkpoint)
 
-    def _on_device(self, inputs: Any) -> dict[str, Any]:
-        return self._prepare_inputs(dict(inputs))
 
-    def _held_out_collator(self) -> Any:
-        return self._get_collator_with_removed_columns(self.data_collator, "held-out")
+def on_device(trainer: Any, batch: Any) -> Any:
+    """Return a copy of the batch, since ``compute_loss`` may take the labels out of it."""
+    return trainer._prepare_inputs(copy.copy(batch))
+
+
+def after(trainer: Any, name: str, hook: Callable[..., None]) -> None:
+    """Call ``hook`` after each call of one trainer's method, with the same arguments."""
+    method = getattr(trainer, name)
+
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        hook(*args, **kwargs)
+        return result
+
+    setattr(trainer, name, hooked)
+
+
+def after_loading_optimizer(trainer: Any, hook: Callable[[str | None], None]) -> None:
+    """No callback is told which checkpoint a run resumes from."""
+    after(trainer, "_load_optimizer_and_scheduler", hook)
+
+
+def _copied(value: Any) -> Any:
+    own = copy.copy(value)
+    if isinstance(own, dict):
+        own.update({key: _copied(x) for key, x in value.items() if isinstance(x, dict | list)})
+    return own
+
+
+@contextmanager
+def left_unchanged(trainer: Any) -> Iterator[None]:
+    """Undo what the block does to the trainer, such as adding to the metrics of its next log."""
+    own, before = vars(trainer), dict(vars(trainer))
+    tallies = {k: x for k, x in own.items() if isinstance(x, dict | list) and "dataset" not in k}
+    own.update(_copied(tallies))
+    try:
+        yield
+    finally:
+        own.update(before)
+        for name in own.keys() - before.keys():
+            del own[name]
+
+
+class _Caught(Exception):
+    pass
+
+
+def prepared(trainer: Any, dataset: Any) -> Any:
+    """Return a dataset as the trainer's ``evaluate`` would load it. TRL's tokenizes it, say."""
+    is_own = dataset is trainer.train_dataset or dataset is trainer.eval_dataset
+    if is_own or not hasattr(dataset, "column_names"):
+        return dataset
+    if isinstance(dataset, dict):  # Its parts are evaluated one by one.
+        return {key: _as_evaluated(trainer, type(dataset)({key: x})) for key, x in dataset.items()}
+    return _as_evaluated(trainer, dataset)
+
+
+def _as_evaluated(trainer: Any, dataset: Any) -> Any:
+    def catch(found: Any) -> None:
+        raise _Caught(found)
+
+    with left_unchanged(trainer):
+        trainer.get_eval_dataloader = catch
+        try:
+            trainer.evaluate(dataset)
+        except _Caught as caught:
+            return caught.args[0]
+    return dataset

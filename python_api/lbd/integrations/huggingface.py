@@ -4,13 +4,11 @@ import os
 from collections.abc import Mapping, Sized
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import lbd
 from lbd._common.modules import all_modules, check_number
-from lbd._common.readback import Readback
-from lbd._common.stalls import warn_if_frozen
+from lbd._common.stalls import check_frozen
 from lbd._formats.conversions import FILE
 from lbd._layers.attention import AttentionDropout
 from lbd._layers.bernoulli import BernoulliDropout
@@ -20,19 +18,12 @@ from lbd._objective.kl import partial_kl
 from lbd.integrations import _example_losses
 from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import learnable_layers, rate_logs
+from lbd.integrations._trainer_objective import Objective
 from lbd.integrations._trainer_private import HookedTrainer, transformers
 from lbd.integrations._trainer_sparsifying import Sparsifying
-from lbd.integrations._trainer_tuning import Replay, Tuning
+from lbd.integrations._trainer_tuning import RateTunerCallback, Replay, refuse_unsupported
 
-__all__ = ["Seq2SeqTrainer", "Trainer"]
-
-
-def _refuse_if(out_of_proportion: Tensor) -> None:
-    if out_of_proportion:
-        raise ValueError(
-            "The model's loss is not in proportion to the sum of the examples' losses, so the "
-            f"rates would get a wrong gradient. {_example_losses.CURE}"
-        )
+__all__ = ["RateTunerCallback", "Seq2SeqTrainer", "Trainer"]
 
 
 class Trainer(HookedTrainer):
@@ -40,7 +31,8 @@ class Trainer(HookedTrainer):
 
     It adds the KL term, keeps weight decay off the rates, clips them apart from the weights and
     logs them. Beside each saved model it writes ``lbd.pt``, for :func:`lbd.load_conversion`. The
-    weights get the gradient that the stock trainer would give them under the same masks.
+    weights get the gradient that the stock trainer would give them under the same masks. All of
+    that holds for a subclass with its own ``compute_loss``.
 
     It takes the stock trainer's arguments, and these:
 
@@ -48,16 +40,17 @@ class Trainer(HookedTrainer):
         rate_lr: The rates' learning rate, which follows the same schedule as the weights'.
         estimator: One of :func:`lbd.arm_loss`'s, or ``"one-pass"``, which is biased.
         every: Make the estimator's extra pass on only one optimiser step in this many.
-        per_example: Judge each mask by its own example's loss. Pass False if examples interact.
+        per_example: Judge each mask by its own example's loss, where the first batch shows that
+            to be right. Otherwise the batch's loss serves, which is noisier.
         kl_weight: The KL term's factor in the loss. The default is one over the number of training
             examples; for a mean over tokens, one over their number is the variational objective.
         kl_warm_up: The share of the steps over which variational layers' KL rises to that weight.
         keep: The share of the variational layers' weights to end with. A :class:`lbd.Sparsifier`
             then gives their KL its weight, and is kept in checkpoints.
         sparsifier_options: Other keywords for that Sparsifier.
-        held_out: A dataset that is not trained on. A :class:`lbd.RateTuner` then fits the drop
-            rates on it, in place of the training loss, and is kept in checkpoints.
-        tuner_options: Keywords for that tuner. It tunes for ``eval()``, unless these have
+        held_out: A dataset that is not trained on. A :class:`RateTunerCallback` then fits the
+            drop rates on it, in place of the training loss.
+        tuner_options: Keywords for that callback. It tunes for ``eval()``, unless these have
             ``score="average"`` or an option that only that has.
         rate_schedule: A file from a tuner's ``save_schedule``, to replay over this run's steps in
             place of ``held_out``.
@@ -104,9 +97,8 @@ class Trainer(HookedTrainer):
         super().__init__(*args, **kwargs)
         self.rate_lr, self.estimator, self.every = rate_lr, estimator, every
         self.per_example, self.kl_weight, self.kl_warm_up = per_example, kl_weight, kl_warm_up
-        self._batch_share = 0.0  # Of the optimiser step's loss.
         self._noise = _example_losses.GaussianNoise()
-        self._proportion_checks, self._proportion_held = Readback(), False
+        self._reading: _example_losses.Reading | None = None
         if not any(
             isinstance(m, BernoulliDropout | VariationalLayer) for m in all_modules(self.model)
         ):
@@ -114,28 +106,34 @@ class Trainer(HookedTrainer):
                 f"This {type(self.model).__name__} has no lbd layer. "
                 'Call lbd.convert(model, "learnable") before building the trainer.'
             )
-        warn_if_frozen(self.model)
-        old_fsdp = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
-        if self.is_deepspeed_enabled or old_fsdp or self.args.n_gpu > 1:
-            raise ValueError(
-                "lbd does not train under DeepSpeed or FSDP1, nor on several GPUs in one process. "
-                "Start one process for each GPU with torchrun, or show this one a single GPU."
-            )
-        self._tuning: Tuning | Replay | None = None
+        check_frozen(self.model)
+        refuse_unsupported(self)
+        helpers: list[Any] = []
         if held_out is not None:
-            self._tuning = Tuning(self, held_out, tuner_options or {})
+            nll = self.held_out_nll if self._overrides("held_out_nll") else None
+            helpers.append(
+                RateTunerCallback(self, held_out, **{"nll": nll, **(tuner_options or {})})
+            )
+            self._noise = helpers[0]._noise
         elif rate_schedule is not None:
-            self._tuning = Replay(self, rate_schedule)
+            helpers.append(Replay(self, rate_schedule))
         self._sparsifying = None
         if keep is not None:
             self._sparsifying = Sparsifying(self, {"keep": keep, **(sparsifier_options or {})})
-        self._helpers = [own for own in (self._tuning, self._sparsifying) if own is not None]
-        self.callback_handler.callbacks[:0] = self._helpers  # Others then see their steps.
+            helpers.append(self._sparsifying)
+        self.callback_handler.callbacks[:0] = helpers  # Others then see their steps.
+
+    def _overrides(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not getattr(Trainer, name)
+
+    def _rate_setter(self) -> RateTunerCallback | Replay | None:
+        callbacks = self.callback_handler.callbacks
+        return next((c for c in callbacks if isinstance(c, RateTunerCallback | Replay)), None)
 
     @property
     def tuner(self) -> lbd.RateTuner | None:
         """The tuner of the latest run with ``held_out``, for its report and its schedule."""
-        return None if self._tuning is None else self._tuning.tuner
+        return getattr(self._rate_setter(), "tuner", None)
 
     def _rates(self) -> list[nn.Parameter]:
         return [p for p in lbd.param_groups(self.model)[1]["params"] if p.requires_grad]
@@ -143,84 +141,57 @@ class Trainer(HookedTrainer):
     def example_losses(self, outputs: Any, inputs: dict[str, Any]) -> Tensor:
         """Return each example's loss, shape ``(batch,)``, up to a factor that they share.
 
-        It knows the usual heads for classification, regression, tokens, language modelling and
-        extractive answers. Override it for another. A result that is not in proportion to the
-        model's loss is an error.
+        It serves the usual heads for classification, regression, tokens, language modelling and
+        extractive answers, if it gives the trainer's own loss on the first batch. Override it to
+        make ARM less noisy under another loss.
         """
-        smoothing = self.args.label_smoothing_factor
-        return _example_losses.example_losses(self.model, outputs, inputs, smoothing)
+        reading = self._reading or _example_losses.reading_of(
+            _example_losses.own_loss(outputs), outputs, inputs
+        )
+        if reading is None:
+            raise ValueError(
+                f"lbd cannot tell each example's loss from this {type(self.model).__name__}'s "
+                "outputs. Compute it in your example_losses, without calling this one."
+            )
+        return _example_losses.shares(reading(outputs, inputs, self.args.label_smoothing_factor))
 
     def held_out_nll(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-        """Run the model, and return the tuner's ``nll``: that of each label, with the batch first.
+        """Run the model, and return the negative log-likelihood of each label, the batch first.
 
-        It knows the heads that :meth:`example_losses` does. A regression's noise is Gaussian, with
-        the variance of its recent held-out errors.
+        If no usual head gives the model's own loss, it returns that scalar. A regression's noise is
+        Gaussian, with the variance of its recent errors. The tuner uses this for ``"average"``.
+        An override also takes the place of ``compute_loss`` for ``"eval"``.
         """
-        return _example_losses.prediction_nlls(self.model, model(**inputs), inputs, self._noise)
+        return _example_losses.prediction_nlls(model(**inputs), inputs, self._noise)
 
-    def _arm_loss(self, model: nn.Module, inputs: dict[str, Any], **kwargs: Any) -> tuple[Any, Any]:
-        compute, passes = super().compute_loss, list[tuple[Tensor, Any, Tensor]]()
-        step = self.state.global_step
-        per_example = self.per_example and step % self.every == 0
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        own = vars(self).get("compute_loss")
+        self.compute_loss: Any = Objective(self, self.compute_loss)
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            del self.compute_loss
+            if own is not None:
+                self.compute_loss = own
 
-        def closure() -> Tensor:
-            loss, outputs = compute(model, dict(inputs), return_outputs=True, **kwargs)
-            shares = loss.detach()
-            if per_example:
-                with torch.no_grad():
-                    shares = self.example_losses(outputs, inputs).float()
-            passes.append((loss, outputs if torch.is_grad_enabled() else None, shares))
-            if not per_example:
-                return loss
-            # The value is each example's share, for the second pass. The gradient is that of the
-            # model's own loss.
-            return len(shares) * factor() * shares + (loss - loss.detach())
-
-        def factor() -> Tensor:
-            loss, _, shares = passes[0]
-            return (loss.detach() / shares.sum()).nan_to_num(0, 0, 0)
-
-        result = lbd.arm_loss(model, closure, estimator=self.estimator, every=self.every, step=step)
-        if per_example:
-            (_, _, first), (last, _, second) = passes[0], passes[-1]
-            error = (factor() * second.sum() - last).abs()
-            gaps = (factor() * (first - second)).abs().sum()
-            wrong = error > gaps / 50 + 16 * torch.finfo(last.dtype).eps * last.abs()
-            # Only the first step waits for a GPU. A later one that is wrong raises a little after.
-            self._proportion_checks.poll()
-            self._proportion_checks.read(wrong, _refuse_if, wait=not self._proportion_held)
-            self._proportion_held = True
-        loss, outputs, _ = next(run for run in passes if run[1] is not None)
-        return result + (loss - result).detach(), outputs
-
-    def compute_loss(
-        self, model: nn.Module, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
-    ) -> Any:
-        kwargs.update(zip(["num_items_in_batch"], args, strict=False))
+    def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         if self.is_fsdp_enabled:
             keep_float32(self.model)
-        if not (model.training and torch.is_grad_enabled()):
-            return super().compute_loss(model, inputs, return_outputs, **kwargs)
+        return super().training_step(model, *args, **kwargs)
+
+    def _uses_arm(self) -> bool:
+        if self._rate_setter() is not None or self.estimator not in UNBIASED:
+            return False
         # Attention's rates always get the one-pass gradient.
-        layers = (
-            m for m in learnable_layers(self.model).values() if not isinstance(m, AttentionDropout)
+        layers = learnable_layers(self.model).values()
+        return any(
+            m.p and m.get_parameter("keep_logit").requires_grad
+            for m in layers
+            if not isinstance(m, AttentionDropout)
         )
-        if (
-            self._tuning is None
-            and self.estimator in UNBIASED
-            and any(m.p and m.get_parameter("keep_logit").requires_grad for m in layers)
-        ):
-            loss, outputs = self._arm_loss(model, inputs, **kwargs)
-        else:
-            tuning = self._tuning if isinstance(self._tuning, Tuning) else None
-            if tuning is not None:
-                tuning.before_forward(inputs, type(self).held_out_nll is Trainer.held_out_nll)
-            loss, outputs = super().compute_loss(model, dict(inputs), True, **kwargs)
-            if tuning is not None:
-                tuning.after_forward(inputs, outputs)
-        if self._batch_share:
-            loss = loss + self._batch_share * self._penalty()
-        return (loss, outputs) if return_outputs else loss
+
+    def _has_penalty(self) -> bool:
+        return self._sparsifying is not None or bool(self._kl_weight())
 
     def _penalty(self) -> Tensor | float:
         weight, total = self._kl_weight(), 0.0
@@ -235,7 +206,7 @@ class Trainer(HookedTrainer):
         return total + warmth * weight * partial_kl(self.model, of_weights=True)
 
     def _kl_weight(self) -> float:
-        of_rates = self._tuning is None and learnable_layers(self.model)
+        of_rates = self._rate_setter() is None and learnable_layers(self.model)
         if not of_rates and (self._sparsifying is not None or not variational_layers(self.model)):
             return 0.0
         if self.kl_weight is not None or not self._rates():
@@ -247,21 +218,9 @@ class Trainer(HookedTrainer):
             )
         return 1 / len(self.train_dataset)
 
-    def training_step(
-        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
-    ) -> Tensor:
-        # The stock step divides the loss among the accumulated batches, unless that is done.
-        done = getattr(self, "loss_is_scaled_for_ga", None)
-        if done is None:
-            counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
-            done = counted or self.compute_loss_func is not None
-        batches = self.current_gradient_accumulation_steps if done else 1
-        self._batch_share = 1 / batches
-        return super().training_step(model, inputs, num_items_in_batch)
-
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         given = self.optimizer is not None
-        if self._tuning is not None:  # An earlier tuner froze them, but checkpoints list them.
+        if self._rate_setter() is not None:  # The tuner froze them, but checkpoints list them.
             for layer in learnable_layers(self.model).values():
                 layer.requires_grad_(layer._rate_moves())
         optimizer = super().create_optimizer(*args, **kwargs)
@@ -293,12 +252,12 @@ class Trainer(HookedTrainer):
             lbd.load_conversion(self.model, path)
 
     def _after_saving_optimizer(self, folder: str) -> None:
-        for helper in self._helpers if self.args.should_save else ():
-            helper.save(folder)
+        if self._sparsifying is not None and self.args.should_save:
+            self._sparsifying.save(folder)
 
     def _after_loading_optimizer(self, folder: str | None) -> None:
-        for helper in self._helpers:
-            helper.resume_from = folder
+        if self._sparsifying is not None:
+            self._sparsifying.resume_from = folder
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
