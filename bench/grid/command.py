@@ -1,5 +1,6 @@
 """``python -m bench grid``: which runs to make."""
 
+import json
 import multiprocessing
 from argparse import Namespace
 from contextlib import ExitStack
@@ -32,15 +33,31 @@ def _seconds(trainer: searches.Trainer) -> dict[str, float]:
     return runs.result(job, trainer.folder)
 
 
-def _train(plan: list[tuple[str, bool, Path, int, Path]], processes: int) -> tables.Results:
-    results: tables.Results = {name: {} for name, *_ in plan}
+def _earlier(path: Path | None, schedules: dict[str, Any], preset: str) -> dict[str, Any]:
+    """Return each task's runs in an earlier grid.json, and the commit that made its searches."""
+    if path is None:
+        return {}
+    try:
+        saved = json.loads(path.read_text(encoding="utf-8"))
+        commit = saved["environment"]["commit"]
+        return {
+            name: (ways, saved.get("searched_at", {}).get(name, commit))
+            for name, ways in saved["scores"].items()
+            if (saved["preset"], saved["schedules"][name]) == (preset, schedules.get(name))
+        }
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise report.BenchError(f"Cannot read {path} ({error!r}). Pass a grid.json.") from error
+
+
+def _train(plan: list[Any], processes: int) -> tables.Results:
+    results: tables.Results = {name: {} for (name, *_), _ in plan}
     with ExitStack() as stack:
         each: Any = map
         if processes > 1:
             pool = stack.enter_context(multiprocessing.get_context("spawn").Pool(processes))
             each = partial(pool.imap, chunksize=1)
         done = tqdm(each(searches.every_way, plan), "grid", len(plan), unit="seed", disable=None)
-        for (name, *_), ways in zip(plan, done, strict=True):
+        for ((name, *_), _), ways in zip(plan, done, strict=True):
             for label, result in ways.items():
                 results[name].setdefault(label, []).append(result)
     return results
@@ -49,8 +66,8 @@ def _train(plan: list[tuple[str, bool, Path, int, Path]], processes: int) -> tab
 def run(arguments: Namespace) -> None:
     if arguments.data is None:
         raise report.BenchError(
-            "grid needs --data: a folder that holds mnist, cifar10, uci, trec and tinyshakespeare, "
-            "or as many of them as the tasks in --only need."
+            "grid needs --data: a folder that holds mnist, cifar10, uci, trec, mpqa and "
+            "tinyshakespeare, or as many of them as the tasks in --only need."
         )
     names, folder = report.select(TASKS, arguments.only), arguments.out / "grid-runs"
     (seeds, splits), smoke = PRESETS[arguments.preset], arguments.preset == "smoke"
@@ -58,8 +75,14 @@ def run(arguments: Namespace) -> None:
     trainers = {name: searches.Trainer(name, smoke, arguments.data, 0, folder) for name in names}
     report.make_folder(folder)
     machine = report.environment(torch.device("cpu"))
+    schedules = {name: asdict(trainers[name].task.schedule) for name in names}
+    earlier = _earlier(arguments.reuse, schedules, arguments.preset)
+
+    def known(name: str, seed: int) -> dict[str, searches.Run]:
+        return {label: own[seed] for label, own in earlier.get(name, [{}])[0].items()}
+
     plan = [
-        (name, smoke, arguments.data, seed, folder)
+        ((name, smoke, arguments.data, seed, folder), known(name, seed))
         for name in names
         for seed in range(splits if TASKS[name].is_regression else seeds)
     ]
@@ -71,7 +94,8 @@ def run(arguments: Namespace) -> None:
 
     document = {
         "preset": arguments.preset,
-        "schedules": {name: asdict(trainers[name].task.schedule) for name in names},
+        "schedules": schedules,
+        "searched_at": {name: commit for name, (_, commit) in earlier.items()},
         "scores": {
             name: {label: [*map(brief, own)] for label, own in ways.items()}
             for name, ways in results.items()
@@ -79,5 +103,10 @@ def run(arguments: Namespace) -> None:
         "seconds": seconds,
     }
     text, figure = tables.render(results, seconds), figures.gaps(results)
+    if commits := sorted({commit for _, commit in earlier.values()}):
+        text += (
+            f"\n\nFor {len(earlier)} of the {len(names)} tasks, the runs without the tuner are "
+            f"from commit {' and '.join(commits)}, with the same data and starting weights."
+        )
     report.write(arguments.out, "grid", machine, text, document, figure)
     figures.details(results).savefig(arguments.out / "grid-details.png", dpi=100)

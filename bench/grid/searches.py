@@ -65,14 +65,20 @@ class Trainer:
             DEFAULT: self(Way("fixed", self.task.default)),
         }
 
-    def learned(self) -> dict[str, Run]:
+    def rivals(self) -> dict[str, Run]:
+        kinds = RIVALS if self.task.tiny else {}
+        return {label: self(Way(kind, self.task.rates[2])) for label, kind in kinds.items()}
+
+    def tuned(self) -> dict[str, Run]:
         ways = {TUNED: Way("tuned", START)}
         if self.task.tiny:
             ways |= {PER_LAYER: Way("per-layer", START), AVERAGED: Way("averaged", START)}
-            ways |= {label: Way(kind, self.task.rates[2]) for label, kind in RIVALS.items()}
         return {label: self(way) for label, way in ways.items()}
 
 
-def every_way(arguments: tuple[str, bool, Path, int, Path]) -> dict[str, Run]:
-    trainer = Trainer(*arguments)
-    return trainer.fixed() | trainer.learned()
+def every_way(
+    arguments: tuple[tuple[str, bool, Path, int, Path], dict[str, Run]],
+) -> dict[str, Run]:
+    """Takes a trainer's arguments, and earlier runs. Of those, only the tuner's are made again."""
+    trainer, earlier = Trainer(*arguments[0]), arguments[1]
+    return (earlier or trainer.fixed() | trainer.rivals()) | trainer.tuned()

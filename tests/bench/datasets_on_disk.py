@@ -63,6 +63,11 @@ def trec(folder, line=lambda label, text: f"{label}:other {text}"):
         (folder / name).write_text("\n".join(lines) + "\n")
 
 
+def mpqa(folder):
+    folder.mkdir(exist_ok=True)
+    (folder / "mpqa.all").write_text("".join(f"{i % 2} phrase {i % 50}\n0 \n" for i in range(99)))
+
+
 def shakespeare(folder):
     folder.mkdir(exist_ok=True)
     (folder / "input.txt").write_text("To be, or not to be, that is the question.\n" * 5000)

@@ -34,6 +34,13 @@ def test_the_searches_pick_on_validation_data(data, tmp_path):  # noqa: F811
     for name in ("grid.png", "grid-details.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 
+    document["scores"]["UCI Energy"][searches.GRID][0]["nll"] = 7.0
+    document["scores"]["UCI Energy"][searches.TUNED][0]["nll"] = 8.0
+    (earlier := tmp_path / "earlier.json").write_text(json.dumps(document))
+    assert main([*command, "--only", "Energy", "--reuse", str(earlier)]) == 0
+    ways = json.loads((tmp_path / "grid.json").read_text())["scores"]["UCI Energy"]
+    assert (ways[searches.GRID][0]["nll"], ways[searches.TUNED][0]["nll"] == 8) == (7, False)
+
 
 @pytest.mark.parametrize(
     ("name", "kinds"),
@@ -44,10 +51,14 @@ def test_the_searches_pick_on_validation_data(data, tmp_path):  # noqa: F811
         ("MiniLM, TREC", {"input", "attention", "hidden"}),
         ("GPT, Shakespeare", {"input", "attention", "hidden"}),
         ("CIFAR-10, CNN", {"hidden"}),
+        ("ResNet-18, CIFAR-10", {"hidden", "drop path"}),
+        ("MiniLM, MPQA", {"input", "attention", "hidden"}),
+        ("GRU, Shakespeare", {"input", "hidden"}),
     ],
 )
 def test_the_tuner_reaches_every_kind_of_site_in_a_task(tmp_path, name, kinds):
     disk.trec(tmp_path / "trec")
+    disk.mpqa(tmp_path / "mpqa")
     disk.shakespeare(tmp_path / "tinyshakespeare")
     disk.cifar10(tmp_path / "cifar10", "binary")
     run = searches.Trainer(name, True, tmp_path, 0, tmp_path)(Way("tuned", 0.1))
@@ -72,6 +83,12 @@ def test_trec_is_the_same_however_it_is_saved(tmp_path):
     disk.trec(tmp_path, lambda label, text: text)
     with pytest.raises(BenchError, match="6 classes"):
         texts.trec(tmp_path)
+
+
+def test_no_phrase_of_mpqa_is_both_trained_and_tested_on(tmp_path):
+    disk.mpqa(tmp_path)
+    train, test = texts.mpqa(tmp_path)
+    assert (len(train.texts), len(test.texts), len({*train.texts, *test.texts})) == (40, 10, 50)
 
 
 def test_a_tables_column_of_names_is_left_out(tmp_path):

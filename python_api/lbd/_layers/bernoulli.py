@@ -132,7 +132,8 @@ class BernoulliDropout(Rates):
                 collapse_checks.poll()
             return input if fused is None else without_noise(input, fused)
         careful = self._origin and (
-            self.inplace or (not is_dynamo_compiling() and self._copies_input)
+            self.inplace
+            or (not is_dynamo_compiling() and self._copies_input and self._saves_input())
         )
         if careful and fused is None:
             check_input(input)

@@ -112,7 +112,9 @@ class Balance:
         # A high rate has to be earned by a clear gap: it may be what keeps the net from learning.
         doubt = _CLEAR * min(rate, _HIGH) ** 2 / _HIGH**2 * error
         if (excess := self.gap.mean - tolerated - max(error, doubt)) > 0:
-            drive = _up_to_one(excess, 0.45 * tolerated + 4.5 * error) * max(1 - rate / _CEILING, 0)
+            drive = _up_to_one(excess, 0.25 * tolerated + 2.5 * self.error) * max(
+                1 - rate / _CEILING, 0
+            )
             return _UP * drive * math.log1p(elapsed / (steps + _UP_OFFSET))
         if (slack := min(price, tolerated) + doubt - max(self.gap.mean, 0)) > 0:
             drive = _up_to_one(slack, 0.3 * price + error)

@@ -4,8 +4,10 @@ import math
 
 from lbd._tuning.survey import Meter
 
-# The share, and the fewest steps between updates: a tiny net's time goes on Python, not on work.
+# The share, and the fewest steps between updates.
 _SHARES = {"eval": (0.1, 10), "average": (0.5, 4)}
+# With fewer elements at each layer than this, time goes on Python, and an update costs two steps.
+_TINY, _TINY_EVERY = 10_000, 24
 _UPDATES = 300  # "average" needs no more in a long run.
 
 
@@ -19,9 +21,17 @@ def step_work(training: Meter, trained_share: float) -> float:
     return 1 + (1 + trained_share) * (training.with_gradient > 0 or not training.elements)
 
 
-def every(score: str, passes: float, work: float, total_steps: int | None) -> int:
+def is_tiny(training: Meter) -> bool:
+    return 0 < training.elements < _TINY * training.calls
+
+
+def every(
+    score: str, passes: float, work: float, total_steps: int | None, tiny: bool = False
+) -> int:
     """``passes`` is an update's work, in forward passes over a training step's examples."""
     share, least = _SHARES[score]
     if score == "average":
         least = max(least, (total_steps or 0) // _UPDATES)
+    elif tiny:
+        least = _TINY_EVERY
     return max(least, math.ceil(passes / work / share - 1e-6))

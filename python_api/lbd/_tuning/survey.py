@@ -33,7 +33,7 @@ class Meter(PassingHook):
     """Counts the elements that go into the layers with their noise on, until it is closed."""
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
-        self.elements = 0
+        self.elements = self.calls = 0
         self.with_gradient = 0  # Those that backward goes on through.
         self._hooks = ExitStack()
         for layer in layers:
@@ -44,6 +44,7 @@ class Meter(PassingHook):
             return
         x = next((x for x in args if isinstance(x, Tensor) and not x.is_nested), None)
         if x is not None:
+            self.calls += 1
             self.elements += x.numel()
             self.with_gradient += x.numel() * x.requires_grad
 

@@ -220,15 +220,15 @@ class RateTuner:
         own, self._meter = self._progress, None
         elements, examples = own.first_pass
         work = pace.step_work(training, self._weights.trained_share())
-        ratio, work, whole = self._over_ranks(
-            [pace.size_ratio(elements, training), work, not examples]
+        ratio, work, whole, tiny = self._over_ranks(
+            [pace.size_ratio(elements, training), work, not examples, pace.is_tiny(training)]
         )
         if ratio > 1.5 and not whole:  # Cut the held-out batches down to a training step's size.
             own.examples = max(round(examples / ratio), 1)
             (ratio,) = self._over_ranks([ratio * own.examples / examples])
         # A held-out batch runs without noise and with it, or forward and back to the rates.
         passes = 2 * (ratio or own.score == "eval") + (self._passes.train is not None)
-        own.every = pace.every(own.score, passes, work, self._total)
+        own.every = pace.every(own.score, passes, work, self._total, tiny > 0)
         return 1 / (ratio or 1)
 
     def _check_training(self) -> None:
