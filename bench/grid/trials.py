@@ -69,7 +69,7 @@ def prepare(task: Task, data: Data, way: Way) -> Prepared:
     if way.kind == "fixed":
         return Prepared(training, training.step)
     held_out = list(zip(*(part.split(training.batch) for part in data.validation), strict=True))
-    options = _TUNERS[way.kind] | {"total_steps": training.total}
+    options: dict[str, Any] = _TUNERS[way.kind] | {"total_steps": training.total}
     if options["score"] == "eval":
         options["train"] = list(zip(x.split(training.batch), y.split(training.batch), strict=True))
     tuner = lbd.RateTuner(model, lambda batch: nll(model(batch[0]), batch[1]), held_out, **options)

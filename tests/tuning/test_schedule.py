@@ -18,7 +18,7 @@ def test_a_schedule_replays_the_tuned_rates(tmp_path, stretch):
             train(model, stepper, noisy_labels(32, 0), 1, optimizer=optimizer)
         return seen
 
-    tuner = lbd.RateTuner(first := mlp(), nll_of(first), noisy_labels(320, 1))
+    tuner = lbd.RateTuner(first := mlp(), nll_of(first), noisy_labels(320, 1), every=8)
     expected = record(first, tuner, 50)
     tuner.save_schedule(path := tmp_path / "rates.json")
     schedule = lbd.RateSchedule(torch.compile(second := mlp(0.4)), path, total_steps=50 * stretch)

@@ -19,7 +19,9 @@ SMALL, HELD_OUT = noisy_labels(128, 0), noisy_labels(320, 1)
 
 def rate_after(steps, unit=1.0, given=lambda loss: loss, **options):
     model = mlp()
-    tuner = lbd.RateTuner(model, lambda batch: unit * nll_of(model)(batch), HELD_OUT, **options)
+    tuner = lbd.RateTuner(
+        model, lambda batch: unit * nll_of(model)(batch), HELD_OUT, every=8, **options
+    )
     tuner.step = lambda loss, step=tuner.step: step(given(unit * loss))
     train(model, tuner, SMALL, steps)
     return drop_rates(model)["2"]

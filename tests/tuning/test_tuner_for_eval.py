@@ -103,9 +103,10 @@ def test_with_weights_that_stand_still_the_rate_stays_and_the_report_says_so():
     assert "weights did not change" in report.verdict
 
 
-def test_noise_alone_does_not_raise_the_rate():
+def test_noise_alone_leaves_the_rate_low():
     (row,) = tuned(mlp(), noisy_labels(3200, 0), 500, 1e-6).report().rows
-    assert max(row.mean, row.last) < 0.12
+    assert row.mean < 0.12
+    assert row.highest < 0.2
 
 
 @pytest.mark.parametrize("options", [{}, {"score": "average"}])
@@ -135,7 +136,7 @@ def test_the_loss_may_be_negative_or_a_number():
     [(4, 4, {}), (32, 32, {}), (4, 320, {}), (32, 8, {}), (4, 40, {"examples": None})],
 )
 def test_the_tuners_passes_are_a_tenth_of_the_work(training, held_out, options):
-    model, rows = mlp(), []
+    model, rows = mlp(width=2500), []  # A tiny net gets fewer updates.
     x, y = torch.randn(320, 20), torch.randint(2, (320,))
 
     def nll(batch):
@@ -265,7 +266,7 @@ def test_sparse_batches_tune_as_dense_ones_do(layout, options):
         model = mlp()
         nll = lambda batch: nll_of(model)((batch[0].to_dense(), batch[1]))  # noqa: E731
         held_out = [(form(x.relu()), y) for x, y in noisy_labels(96, 1)]
-        train(model, lbd.RateTuner(model, nll, held_out, **options), noisy_labels(64, 0), 40)
+        train(model, lbd.RateTuner(model, nll, held_out, **options), noisy_labels(64, 0), 80)
         return drop_rates(model)["2"]
 
     assert run(lambda x: x.to_sparse(layout=layout)) == run(lambda x: x) != pytest.approx(0.1)

@@ -350,7 +350,9 @@ class RateTuner:
         """Return the tuner's progress, in plain numbers. The rates are in the model's own state."""
         self._fetch_losses()
         train = self._passes.train
-        return self._progress.stored(self._passes.cycle.place, train and train.place)
+        return self._progress.stored(
+            self._passes.cycle.place, None if train is None else train.place
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a :meth:`state_dict`, in a tuner that was built as that one was."""

@@ -21,7 +21,7 @@ class Part(NamedTuple):
     """One mean within a loss. An extractive answer has two."""
 
     losses: Tensor  # Shaped (batch, labels). An ignored label has 0.
-    count: Tensor | int
+    labels: Tensor | int  # How many count.
 
 
 # Takes the outputs, the inputs and the label smoothing. It returns nothing if they do not fit it.
