@@ -1,7 +1,9 @@
 """A file is checked whole before anything changes, and in little memory."""
 
+import contextlib
 import gzip
 import io
+import itertools
 import math
 import os
 import random
@@ -13,6 +15,7 @@ import torch
 from torch import nn
 
 import lbd
+from tests import models
 from tests.conversion.helpers import X, mlp, picture
 
 
@@ -44,6 +47,52 @@ def test_no_flipped_bit_gives_a_wrong_rate(saved):
             torch.testing.assert_close(target.state_dict(), model.state_dict(), rtol=0, atol=0)
             assert str(target) == str(model)
     assert refused > 50
+
+
+@pytest.mark.parametrize("checksums", [True, False])
+def test_no_flipped_bit_in_a_tensors_entries_gives_a_wrong_rate(tmp_path, checksums):
+    """That is, in its data or in its record of the archive's index."""
+    model, path = nn.Sequential(lbd.LearnableDropout(0.37)), tmp_path / "lbd.pt"
+    torch.serialization.set_crc32_options(checksums)
+    try:
+        lbd.save_conversion(model, path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    whole = path.read_bytes()
+    record = whole.rindex(b"PK\x01\x02", 0, whole.rindex(b"/data/0"))
+    data = whole.index(model[0].keep_logit.detach().numpy().tobytes())
+    for place, bit in itertools.product([*range(record, record + 46), data], range(8)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+        with contextlib.suppress(ValueError):
+            lbd.load_conversion(target := nn.Sequential(nn.Dropout()), path)
+            torch.testing.assert_close(target.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda model: model[4].keep_logit.data.fill_(math.nan),
+        lambda model: model[4].keep_logit.data.fill_(math.inf),
+        lambda model: model[3].log_sigma2.data.fill_(math.nan),
+        lambda model: setattr(model.append(nn.Dropout())[-1], "p", 7.0),
+    ],
+)
+def test_a_file_that_would_not_load_never_replaces_one(saved, spoil):
+    (model, path), before = saved, saved[1].read_bytes()
+    spoil(model)
+    with pytest.raises(ValueError, match="Nothing was saved"):
+        lbd.save_conversion(model, path)
+    assert path.read_bytes() == before
+
+
+def test_save_pretrained_refuses_before_it_replaces_any_file(tmp_path):
+    lbd.convert(model := models.bert(), "learnable")
+    model.save_pretrained(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    model.dropout.keep_logit.data.fill_(math.nan)
+    with pytest.raises(ValueError, match="Nothing was saved"):
+        model.save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 HUGE = 2**40

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import lbd
+from lbd._pruning.functions import tensors_in
 
 
 def linear(*arguments, **options):
@@ -56,5 +57,6 @@ def checked_prune(model, *inputs, **tolerances):
         p.data_ptr() for p in small.parameters()
     }
     assert not any(type(m).__module__.startswith("lbd") or m.training for m in small.modules())
-    torch.testing.assert_close(small(*inputs), model.eval()(*inputs), **tolerances)
+    found, expected = ([*tensors_in(own.eval()(*inputs), True)] for own in (small, model))
+    torch.testing.assert_close(found, expected, **tolerances)
     return small, report

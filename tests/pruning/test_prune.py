@@ -2,6 +2,7 @@ import itertools
 import math
 import pickle
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -31,9 +32,9 @@ def test_the_report_of_an_mlp():
         "44 parameters became 29.\n"
         "0: 4 x 5 -> 2 x 5, with 6 nonzero; 2 outputs removed; 2 inputs unused\n"
         "2: 3 x 4 -> 3 x 2, with 6 nonzero; 0 outputs removed\n"
-        "  Not narrowed further: its outputs reach Softmax '3', which may depend on their number.\n"
+        "  Not narrowed further: its outputs stay, since softmax() mixes them.\n"
         "4: 2 x 3 -> 2 x 3, with 3 nonzero; 0 outputs removed; 1 dead outputs kept\n"
-        "  Not narrowed further: its outputs are the model's."
+        "  Not narrowed further: its outputs stay, since they are the model's outputs."
     )
     assert (report.layers["0"].removed_outputs, report.layers["4"].stuck_outputs) == ((1, 3), (1,))
     assert lbd.sparsity(model) == (11 + 3 + 3) / 38
@@ -141,7 +142,7 @@ def test_with_two_readers_a_unit_goes_only_if_both_can_spare_it():
     assert report.layers["a"].removed_outputs == (0,)
 
 
-def test_an_in_place_step_on_another_branch_stops_constants():
+def test_an_in_place_step_on_another_branch_reaches_the_constants():
     def forward(m, x):
         h = m.a(x)
         h.relu_()
@@ -149,7 +150,7 @@ def test_an_in_place_step_on_another_branch_stops_constants():
 
     model = Net(forward, **pair())
     model.a.bias.data[0] = -3
-    assert checked_prune(model, torch.randn(5, 3))[1].layers["a"].removed_outputs == (2,)
+    assert checked_prune(model, torch.randn(5, 3))[1].layers["a"].removed_outputs == (0, 2)
 
 
 def test_the_inside_of_a_residual_block_shrinks_and_its_trunk_does_not():
@@ -161,7 +162,7 @@ def test_the_inside_of_a_residual_block_shrinks_and_its_trunk_does_not():
     _, report = checked_prune(model, torch.randn(5, 3))
     assert report.layers["a"].removed_outputs == (0, 2)
     assert report.layers["stem"].stuck_outputs == (1,)
-    assert "add()" in report.layers["stem"].reason
+    assert "the model's outputs" in report.layers["stem"].reason
 
 
 def _hooked(m):
@@ -173,23 +174,27 @@ def _aliased(m):
 
 
 UNSAFE = {
-    "may depend on their number": [
-        lambda m, x: m.b(F.layer_norm(m.a(x), (4,))),
-        lambda m, x: m.b(m.a(x).flip(-1)),
+    "reach layer_norm()": [lambda m, x: m.b(F.layer_norm(m.a(x), (4,)))],
+    "max_pool1d() mixes": [lambda m, x: m.b(F.max_pool1d(m.a(x), 3, 1, 1))],
+    "code depends on their number": [
         lambda m, x: m.b(m.a(x).view(-1, 4)),
-        lambda m, x: m.b(F.max_pool1d(m.a(x), 3, 1, 1)),
+        lambda m, x: m.b(m.a(x)[..., [1, 0, 3, 2]]),
         lambda m, x: m.b(h := m.a(x)) / h.shape[-1],
-        lambda m, x: m.b(h := m.a(x)) / h.size(1),
+        lambda m, x: m.b(m.a(x)) / math.sqrt(m.b.in_features),
+        lambda m, x: m.b(h := m.a(x)) + 1e-12 * x[..., :1] / h.size(-1),
     ],
-    "are the model's": [lambda m, x: (m.b(h := m.a(x)), h)],
-    "is called more than once": [
-        lambda m, x: m.b(m.a(x)) + m.a(x).sum(),
-        lambda m, x: m.b(m.a(x)) + m.b(F.pad(x, (0, 1))),
+    "are the model's": [
+        lambda m, x: (m.b(h := m.a(x)), h),
+        lambda m, x: (m.b(h := m.a(x)), SimpleNamespace(features=h)),
     ],
-    "read outside it": [lambda m, x: m.b(m.a(x)) + m.b.weight.sum()],
-    "reads the width of a layer": [lambda m, x: m.b(m.a(x)) / math.sqrt(m.b.in_features)],
-    "cannot trace the model (TraceError": [lambda m, x: m.b(m.a(x if x.sum() > 0 else -x))],
-    "is not called": [lambda m, x: x],
+    "reach sum()": [lambda m, x: m.b(m.a(x)) + m.a(x).sum()],
+    "values that no layer gave": [lambda m, x: m.b(m.a(x)) + m.b(F.pad(x, (0, 1)))],
+    "also reads the weight": [lambda m, x: m.b(m.a(x)) + m.b.weight.sum()],
+    "may branch on a tensor's value": [
+        lambda m, x: m.b(m.a(x) if x.sum() < 1e6 else m.a(x).softmax(-1)),
+        lambda m, x: m.b(m.a(x) if x.sum().item() < 1e6 else m.a(x).softmax(-1)),
+    ],
+    "no example ran it": [lambda m, x: x],
 }
 
 
@@ -204,23 +209,54 @@ def test_what_is_not_provably_safe_keeps_its_width_and_says_why(reason, forward)
     assert reason in report.layers["a"].reason
 
 
-@pytest.mark.parametrize(("change", "reason"), [(_hooked, "has hooks"), (_aliased, "is inside")])
-def test_hooks_and_aliases_survive_and_pin_their_layer(change, reason):
+@pytest.mark.parametrize(("change", "left"), [(_hooked, 3), (_aliased, 4)])
+def test_hooks_and_aliases_survive_and_are_followed(change, left):
     def forward(m, x):
         return m.b(m.a(x)) + (m.block(x).sum() if hasattr(m, "block") else 0)
 
-    change(model := Net(forward, **pair()))
-    small, report = checked_prune(model, torch.randn(5, 3))
-    assert reason in report.layers["a"].reason
+    change(model := Net(forward, a=kill(linear(3, 4), [0]), b=linear(4, 2)))
+    small, _ = checked_prune(model, torch.randn(5, 3))
+    assert small.a.out_features == left
     assert change is _hooked or small.block.inner is small.a
 
 
-def test_an_untraceable_submodule_spoils_only_itself():
+def test_a_submodule_that_branches_spoils_only_itself():
     odd = Net(lambda m, x: m.b(m.a(x if x.sum() > 0 else -x)), **pair())
     model = nn.Sequential(odd, nn.Linear(2, 3), *pair().values())
     _, report = checked_prune(model, torch.randn(5, 3))
-    assert "inside '0', which torch.fx cannot trace" in report.layers["0.a"].reason
+    assert "Net '0' may branch" in report.layers["0.a"].reason
     assert report.layers["2"].removed_outputs == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        (lambda: [nn.Flatten(), linear(4 * 11 * 11, 2)], (2, 13, 13)),
+        (lambda: [nn.MaxPool2d(2), nn.Flatten(), linear(4 * 3 * 7, 2)], (2, 8, 16)),
+    ],
+)
+def test_the_inputs_size_is_found_from_the_layer_that_fixes_it(layers, shape):
+    model = nn.Sequential(conv_pair()["a"], *layers())
+    assert checked_prune(model, torch.randn(3, *shape))[0][0].out_channels == 3
+
+
+def test_other_kinds_of_input_are_guessed():
+    image = nn.Sequential(
+        nn.Unflatten(1, (2, 28, 28)), *conv_pair().values(), nn.Flatten(), nn.Linear(1728, 1)
+    )
+    assert checked_prune(image, torch.randn(3, 1568))[0][1].out_channels == 2
+    words = nn.Sequential(nn.Embedding(9, 3), pair()["a"], nn.Flatten(), nn.Linear(4 * 5, 1))
+    assert checked_prune(words, torch.randint(9, (3, 5)))[0][1].out_features == 3
+
+
+def test_a_model_whose_inputs_cannot_be_guessed_keeps_its_widths():
+    model = Net(lambda m, x: m.b(m.a(x["row"])), **pair())
+    small, report = checked_prune(model, {"row": torch.randn(5, 3)})
+    assert small.a.out_features == 4
+    assert "needs example_inputs" in report.layers["a"].reason
+    model.function = lambda m, x: F.linear(m.a(x["row"]), m.a.weight.t())
+    with pytest.raises(ValueError, match="reads a weight without calling its layer"):
+        lbd.prune(model)
 
 
 def test_a_branch_behind_an_optional_argument_counts():
@@ -237,7 +273,7 @@ def test_a_branch_behind_an_optional_argument_counts():
 
 def test_convolutions_that_are_grouped_or_read_along_another_axis():
     a, x = conv_pair()["a"], torch.randn(2, 2, 6, 6)
-    for after, reason in [(conv(4, 4, 1, groups=2), "grouped"), (pair()["b"], "may depend")]:
+    for after, reason in [(conv(4, 4, 1, groups=2), "groups them"), (pair()["b"], "stay, since")]:
         _, report = checked_prune(nn.Sequential(a, after), x)
         assert reason in report.layers["0"].reason
 
@@ -309,9 +345,7 @@ def test_skipping_unused_inputs(tmp_path):
     reads_weight = Net(lambda m, x: m.a(x) + m.a.weight.mean(), a=small[0])
     assert type(lbd.skip_unused_inputs(reads_weight).a) is nn.Linear
     reads_width = Net(lambda m, x: m.a(x) / m.a.in_features, a=small[0])
-    for unsafe in (reads_width, nn.Sequential(reads_width)):
-        with pytest.raises(ValueError, match="cannot tell that it is safe"):
-            lbd.skip_unused_inputs(unsafe)
+    assert type(lbd.skip_unused_inputs(nn.Sequential(reads_width))[0].a) is nn.Linear
 
 
 def test_errors():

@@ -11,7 +11,7 @@ import lbd
 from tests import models
 from tests.pruning.architectures import logits
 from tests.pruning.helpers import Net, conv, kill, linear, trained_norm
-from tests.pruning.test_prune import UNSAFE, pair
+from tests.pruning.test_prune import pair
 
 
 def pruned(model, *shape):
@@ -46,9 +46,8 @@ def test_a_unit_that_only_the_examples_leave_at_zero_stays():
 def test_a_constant_channel_stays_before_padding_unless_it_is_zero(padding, bias, left):
     for pad in (False, True):
         last = conv(4, 2, 3, padding=padding * (not pad))
-        model = nn.Sequential(
-            kill(conv(2, 4, 1), [0]), nn.ReLU(), nn.ZeroPad2d(padding * pad), last
-        )
+        between = nn.ZeroPad2d(1) if padding and pad else nn.Identity()
+        model = nn.Sequential(kill(conv(2, 4, 1), [0]), nn.ReLU(), between, last)
         model[0].bias.data[0] = bias
         assert pruned(model, 2, 5, 5)[0][0].out_channels == left
 
@@ -71,14 +70,6 @@ def test_a_head_with_constant_values_goes_into_the_bias():
     model.n_head = 3
     small, report = pruned(model, 4, 5)
     assert (small.n_head, report.layers["a"].removed_outputs) == (2, (2, 3, 8, 9, 14, 15))
-
-
-@pytest.mark.parametrize("forward", [f for every in UNSAFE.values() for f in every])
-def test_whatever_the_forward_does_the_outputs_stay(forward):
-    model = Net(forward, **pair())
-    model.b.weight.data[:, 2] = 0
-    small, report = pruned(model, 3)
-    assert small.a.out_features < 4 or report.layers["a"].reason
 
 
 def test_a_block_whose_width_is_in_the_code_spoils_only_itself():

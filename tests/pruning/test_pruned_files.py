@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import io
 from pathlib import Path
@@ -62,12 +63,12 @@ def test_ties_are_as_they_were_saved(tmp_path):
         model[2].weight = model[0].weight
         return model
 
-    for dead in ([], [1]):  # Narrowing the last layer unties it.
+    for dead in ([], [1]):
         model = tied()
         kill(model[1], dead)
         lbd.save_pruned(lbd.prune(model)[0], tmp_path / "file")
         loaded = lbd.load_pruned(tied(), tmp_path / "file")
-        assert (loaded[2].weight is loaded[0].weight) == (not dead)
+        assert loaded[2].weight is loaded[0].weight
         torch.testing.assert_close(loaded(torch.arange(4)), model.eval()(torch.arange(4)))
 
 
@@ -80,6 +81,34 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(small, path, monkeypatc
     with pytest.raises(OSError, match="No space"):
         lbd.save_pruned(small, path)
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
+
+
+class Noted(nn.Linear):
+    def get_extra_state(self):
+        return Path("a class that no safe load builds")
+
+
+@pytest.mark.parametrize("fault", ["NaN", "extra state"])
+def test_a_file_that_would_not_load_never_replaces_one(small, path, fault):
+    before = path.read_bytes()
+    if fault == "NaN":
+        small[0].weight.data[0] = torch.nan
+    else:
+        small.append(Noted(2, 2))
+    with pytest.raises(ValueError, match="Nothing was saved"):
+        lbd.save_pruned(small, path)
+    assert path.read_bytes() == before
+
+
+def test_no_flipped_bit_gives_another_model(small, path):
+    whole, template = path.read_bytes(), build()
+    for place in [*range(12), *range(12, len(whole), 23), *range(len(whole) - 10, len(whole))]:
+        path.write_bytes(
+            whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :]
+        )
+        with contextlib.suppress(ValueError):
+            loaded = lbd.load_pruned(template, path)
+            torch.testing.assert_close(loaded.state_dict(), small.state_dict(), rtol=0, atol=0)
 
 
 def _packed(contents):

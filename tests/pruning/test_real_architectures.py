@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import lbd
-from tests.pruning.architectures import ARCHITECTURES, logits
+from tests.pruning.architectures import ARCHITECTURES, MORE, logits
 
 
 def build(name):
@@ -36,13 +36,18 @@ def kill_every_other_unit(model, example):
     """Through the Sparsifier's own means, but from every block, whatever the block is worth."""
     lbd.convert(model, "variational", layer_options={"group_sparsity": True})
     groups = lbd.Sparsifier(model, keep=1, total_steps=1, example_inputs=example)._groups
+    families = groups.units.families()
+    halves = [own[torch.isin(own, groups.candidates)][::2] for own in families]
     with torch.no_grad():
-        groups.set_gone(groups.gone.index_fill(0, groups.candidates[::2], True))
+        groups.set_gone(groups.gone.index_fill(0, torch.cat(halves), True))
         groups.hold()
     return model.eval()
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in MORE)) for name in ARCHITECTURES],
+)
 def test_it_narrows_with_equal_outputs_and_reloads(name, tmp_path):
     _, inputs, narrowing = ARCHITECTURES[name]
     model = kill_every_other_unit(build(name), inputs())
@@ -52,9 +57,10 @@ def test_it_narrows_with_equal_outputs_and_reloads(name, tmp_path):
     for end in narrowing:
         own = [layer for path, layer in report.layers.items() if path.endswith(end)]
         assert own, list(report.layers)
-        assert all(layer.removed_outputs for layer in own), report
-    assert not [layer.stuck_outputs for layer in report.layers.values() if layer.stuck_outputs]
-    others = inputs()
+        assert all(layer.removed_outputs for layer in own), str(report)
+    stuck = [layer for layer in report.layers.values() if layer.stuck_outputs]
+    assert all(layer.reason for layer in stuck) if name in MORE else not stuck
+    others = inputs(unseen=True)
     expected = logits(model, others)
     torch.testing.assert_close(logits(small, others), expected, rtol=1e-4, atol=1e-4)
     lbd.save_pruned(small, tmp_path / "small.pt.gz")

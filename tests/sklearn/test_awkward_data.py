@@ -16,9 +16,38 @@ def test_an_outlying_cell_does_not_hide_its_column(kind, form, value):
     X, y = problem(kind)
     expected = kind(random_state=0).fit(X[1:], y[1:]).coef_
     X[0, 0] = value
-    with pytest.warns(UserWarning, match="leaves out 1 of the rows, such as row 0"):
+    with pytest.warns(UserWarning, match="takes 1 of the cells as unknown.*column 0"):
         found = kind(random_state=0).fit(form(X), y).coef_
     np.testing.assert_allclose(found[..., :3], expected[..., :3], rtol=0.15)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_large_values_that_mark_a_rare_class_are_learned_beside_a_damaged_column(form):
+    X, labels = np.random.default_rng(0).normal(size=(1000, 4)), np.zeros(1000, int)
+    labels[X[:, 1] > 0], labels[::100] = 1, 2
+    X[::100, 0] += 200
+    damaged = X[:500].copy()
+    damaged[1:6, 1] = 9999
+    with pytest.warns(UserWarning, match="takes 5 of the cells as unknown.*column 1"):
+        model = VDARDClassifier(random_state=0).fit(form(damaged), labels[:500])
+    assert (model.predict(X[500::100]) == 2).all()
+    assert model.score(X[500:], labels[500:]) > 0.95
+
+
+def test_large_values_that_the_target_follows_are_fitted_as_they_are():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 3))
+    X[:3, 0] = 1e4, 2e4, -3e4
+    y = 0.01 * X[:, 0] + X[:, 1] + rng.normal(size=300)
+    assert VDARDRegressor().fit(X, y).coef_[0] == pytest.approx(0.01, rel=0.01)
+
+
+def test_a_row_with_a_wild_cell_still_counts():
+    X, y = problem()
+    X[0, 0], X[:, 11], X[0, 11], y[0] = 9999, 0, 1, y[0] + 50  # Only that row has this feature.
+    X[1, 0] = 9999
+    with pytest.warns(UserWarning, match="takes 2 of the cells"):
+        assert VDARDRegressor().fit(X, y).coef_[11] == pytest.approx(50, rel=0.15)
 
 
 def test_heavy_tails_are_not_outliers():
@@ -62,9 +91,20 @@ def test_bad_weights(weights):
         VDARDRegressor().fit(*problem(), sample_weight=weights)
 
 
-def test_weights_that_sum_to_one_get_a_warning():
-    with pytest.warns(UserWarning, match="Multiply it by the number of rows"):
-        VDARDRegressor().fit(*problem(), sample_weight=np.full(300, 1 / 300))
+@both
+@pytest.mark.parametrize("total", [1, 1e-9, 20])
+def test_weights_that_are_shares_fit_as_if_their_mean_were_one(kind, total):
+    X, y = problem(kind)
+    shares = np.random.default_rng(1).dirichlet(np.full(300, 9.0))
+    small, counts = (kind(random_state=0).fit(X, y, sample_weight=n * shares) for n in (total, 300))
+    np.testing.assert_allclose(small.coef_[..., :3], counts.coef_[..., :3], rtol=0.02)
+    assert small.score(X, y) > 0.85
+
+
+def test_small_class_weights_do_not_erase_the_fit():
+    X, y = problem(VDARDClassifier)
+    model = VDARDClassifier(class_weight={"high": 1e-3, "low": 1e-3}, random_state=0)
+    assert model.fit(X, y).score(X, y) > 0.85
 
 
 @both

@@ -130,6 +130,17 @@ def test_a_signal_in_the_difference_of_similar_features_is_found():
     np.testing.assert_allclose(model.coef_, [-100, 100], rtol=0.02)
 
 
+@pytest.mark.parametrize("width", [60, 99, 200])
+@pytest.mark.parametrize("gap", [0.1, 0.01])
+def test_it_is_found_with_few_rows_too(width, gap):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, width))
+    y = X[:, 1] + X[:, 5] + rng.normal(0, 0.1, 100)
+    X[:, 1] = X[:, 0] + gap * X[:, 1]
+    coef = VDARDRegressor().fit(X, y).coef_
+    np.testing.assert_allclose(coef[[0, 1, 5]], [-1 / gap, 1 / gap, 1], rtol=0.1)
+
+
 def test_exact_constant_and_collinear_regressions():
     X, y = problem(noise=0)
     exact = VDARDRegressor().fit(X, y)

@@ -1,5 +1,6 @@
 """The Sparsifier: where it lands, what it keeps, and resuming it."""
 
+import contextlib
 import copy
 import json
 import math
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader
 import lbd
 from lbd._pruning.running import Example
 from lbd._sparsifying.saliency import Saliency
+from lbd._sparsifying.state import State, read_state
 from lbd.integrations import LightningMixin
 from tests import models
 from tests.integrations.test_trainers import QUIET, trainer_for
@@ -130,16 +132,49 @@ def test_a_stored_state_opens_and_a_wrong_one_changes_nothing():
     state = json.loads((Path(__file__).parents[1] / "data/sparsifier-format-1.json").read_text())
     sparsifier = start(True, example_inputs=X)[2]
     sparsifier.load_state_dict(state)
+    now = sparsifier.state_dict()
+    assert (now["format"], now["steps"], now["groups"]) == (2, state["steps"], state["groups"])
     for bad, message in [
-        (state | {"format": 2}, "upgrade"),
+        (state | {"format": 3}, "upgrade"),
         (state | {"steps": -1}, "damaged"),
         (state | {"groups": state["groups"] | {"cut": [100]}}, "damaged"),
-        (state | {"steps": 1, "groups": {"saliency": [0.0], "cut": []}}, "for 1 units"),
+        (State(1, {"saliency": [0.0], "cut": []}).written(), "for 1 units"),
         (state | {"groups": None}, "Only one"),
     ]:
         with pytest.raises(ValueError, match=message):
             sparsifier.load_state_dict(bad)
-        assert sparsifier.state_dict() == state
+        assert sparsifier.state_dict() == now
+
+
+def test_no_flipped_bit_gives_another_state():
+    train(*(parts := start(True, steps=20)), 4)
+    state = parts[2].state_dict()
+    whole = json.dumps(state).encode()
+    for place in [*range(80), *range(len(whole) - 80, len(whole))]:
+        for bit in range(8):
+            flipped = whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :]
+            with contextlib.suppress(ValueError):
+                assert read_state(json.loads(flipped)).written() == state
+
+
+@pytest.mark.parametrize("example", [None, X[:, :4]])
+def test_a_run_resumes_from_a_release_that_found_other_units(example):
+    """That one could not narrow the layer before the gate."""
+    stored = torch.load(Path(__file__).parents[1] / "data/sparsifier-run-format-1.pt")
+    first, second = (lbd.VariationalLinear(4, n, group_sparsity=True) for n in (8, 24))
+    model = nn.Sequential(first, nn.GLU(), second, nn.ReLU(), nn.Linear(24, 1))
+    sparsifier = lbd.Sparsifier(model, keep=0.5, total_steps=20, example_inputs=example)
+    sparsifier.load_state_dict(stored["sparsifier"])
+    model.load_state_dict(stored["model"])
+    assert sparsifier.state_dict() == stored["sparsifier"]
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(15):
+        optimizer.zero_grad()
+        (sparsifier.penalty() + F.mse_loss(model(X[:, :4]), Y)).backward()
+        optimizer.step()
+        sparsifier.step()
+    assert not second.weight[stored["sparsifier"]["groups"]["cut"]].any()
+    assert lbd.sparsity(model) == pytest.approx(0.5, abs=0.04)  # A unit is 3% or more.
 
 
 @pytest.mark.parametrize("steps", [0, 3])

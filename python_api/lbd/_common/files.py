@@ -61,9 +61,13 @@ def read_at_most(file: io.BufferedIOBase, limit: int) -> bytes:
     return b"".join(pieces)
 
 
-def unpack(contents: bytes) -> Any:
-    """``torch.load``, which runs no code, after the checks that it leaves out."""
-    with zipfile.ZipFile(io.BytesIO(contents)) as archive:
+def _rewritten(contents: bytes) -> bytes:
+    """Return a new archive of the entries' names and data alone, with checksums.
+
+    torch's reader checks nothing, and obeys fields of the index that Python's ignores.
+    """
+    copy = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(contents)) as archive, zipfile.ZipFile(copy, "w") as new:
         entries = archive.infolist()
         if sum(entry.file_size for entry in entries) > len(contents):
             raise ValueError("it is compressed, which torch.save never does")
@@ -75,7 +79,28 @@ def unpack(contents: bytes) -> Any:
                 str(name).endswith(" bytearray") for _, name, _ in pickletools.genops(data)
             ):
                 raise ValueError("it asks for memory that it has no data for")
-    return torch.load(io.BytesIO(contents), map_location="cpu", weights_only=True)
+            new.writestr(zipfile.ZipInfo(entry.filename), data)
+    return copy.getvalue()
+
+
+def pack(value: Any) -> bytes:
+    """``torch.save``, with checksums even if torch has been told to leave them out."""
+    torch.save(value, file := io.BytesIO())
+    checked = torch.serialization.get_crc32_options()
+    return file.getvalue() if checked else _rewritten(file.getvalue())
+
+
+def unpack(contents: bytes) -> Any:
+    """``torch.load``, which runs no code, after the checks that it leaves out."""
+    return torch.load(io.BytesIO(_rewritten(contents)), map_location="cpu", weights_only=True)
+
+
+def unloadable(reader: str, error: object) -> ValueError:
+    cause = str(error).partition("\n")[0][:200].rstrip(".")
+    return ValueError(
+        f"Nothing was saved, since lbd.{reader} would refuse the file ({cause}). If training has "
+        "diverged, go back to an earlier checkpoint."
+    )
 
 
 def damaged(path: object, writer: str, error: object, cure: str) -> ValueError:

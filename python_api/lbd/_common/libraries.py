@@ -22,6 +22,7 @@ FEED_FORWARD_FIELDS = (
     "n_inner",
 )
 HEAD_WIDTH_FIELDS = frozenset({"d_kv", "head_dim"})
+MASK_ARGUMENT = "attention_mask"
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -32,6 +33,27 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def is_pretrained(module: nn.Module) -> bool:
     return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_cache(value: object) -> bool:
+    return is_instance(value, "transformers.cache_utils", "Cache")
+
+
+def selects_outputs(argument: str) -> bool:
+    """Whether this argument of a transformers model only asks for inner results, or their form."""
+    return argument in ("output_attentions", "output_hidden_states", "return_dict", "use_cache")
+
+
+def generators(model: nn.Module) -> list[nn.Module]:
+    """Return the decoder-only models in it that have ``generate``."""
+    every: Any = filter(is_pretrained, model.modules())
+    return [m for m in every if m.can_generate() and not m.config.is_encoder_decoder]
+
+
+def size_caches_lazily(model: nn.Module) -> None:
+    """Have ``generate`` size a static cache by the first keys, and not by the config's heads."""
+    for generator in generators(model):
+        vars(generator)["_get_static_cache_init_shape"] = type(None)  # It pickles without lbd.
 
 
 def is_diffusers_model(module: nn.Module) -> bool:

@@ -7,7 +7,6 @@ for a subclass has its ``class``, and one for a layer that has been off has ``p_
 "stock" has the rates of the dropout layers that were not converted, which a config may have moved.
 """
 
-import io
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -113,10 +112,18 @@ def gather(model: nn.Module, state: Mapping[str, Any]) -> Contents:
     return Contents(records, {name: float(m.p) for name, m in stock.items()})
 
 
+def encode(contents: Contents) -> bytes:
+    """Return a file's bytes, which are known to load."""
+    packed = files.pack({"format": _FORMAT, **contents._asdict()})
+    try:
+        _checked(files.unpack(packed))
+    except Exception as error:  # pickle and torch each have errors of their own.
+        raise files.unloadable("load_conversion", error) from error
+    return packed
+
+
 def write(contents: Contents, path: _Path) -> None:
-    file = io.BytesIO()
-    torch.save({"format": _FORMAT, **contents._asdict()}, file)
-    files.write_whole(path, file.getbuffer())
+    files.write_whole(path, encode(contents))
 
 
 def _check(record: dict[str, Any]) -> None:
@@ -151,20 +158,24 @@ def _check(record: dict[str, Any]) -> None:
             raise ValueError(f"a layer's {key} is not a number that it could hold")
 
 
+def _checked(saved: Mapping[str, Any]) -> Contents:
+    contents = Contents(dict(saved["layers"]), dict(saved["stock"]))
+    if not contents.layers or {*map(type, contents.layers)} != {str}:
+        raise ValueError("its layers lack names")
+    if not all(type(p) is float and 0 <= p <= 1 for p in contents.stock.values()):
+        raise ValueError("a stock layer's rate is not a chance")
+    for record in contents.layers.values():
+        _check(record)
+    return contents
+
+
 def read(path: _Path, model: nn.Module) -> Contents:
     with open(path, "rb") as file:
         try:
             limit = files.size_limit(model.parameters()) + 2**16 * len([*model.modules()])
             saved = upgrades.conversion(dict(files.unpack(files.read_at_most(file, limit))))
             if type(version := saved["format"]) is int and version == _FORMAT:
-                contents = Contents(dict(saved["layers"]), dict(saved["stock"]))
-                if not contents.layers or {*map(type, contents.layers)} != {str}:
-                    raise ValueError("its layers lack names")
-                if not all(type(p) is float and 0 <= p <= 1 for p in contents.stock.values()):
-                    raise ValueError("a stock layer's rate is not a chance")
-                for record in contents.layers.values():
-                    _check(record)
-                return contents
+                return _checked(saved)
         except Exception as error:  # zip, pickle and torch each have errors of their own.
             cure = "use load_state_dict for an ordinary checkpoint"
             raise files.damaged(path, "save_conversion", repr(error), cure) from error

@@ -55,6 +55,8 @@ class Wrapped:
         values = state or {k: whole(x) for k, x in own.items() if k.rpartition(".")[0] in layers}
         writes = layers and given.get("is_main_process", True) and (state is None or len(state))
         contents = conversions.gather(self.model, values) if writes else None
+        if contents is not None:
+            conversions.encode(contents)  # It raises before the library has replaced any file.
         with ExitStack() as stack:
             rates = settings.rates_of(tree, values) if writes else {}
             for field, value in settings.plan(tree, rates, attributes=False)[0]:

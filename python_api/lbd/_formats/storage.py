@@ -24,7 +24,8 @@ def save_conversion(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write what lbd adds to a model: its layers' places, options and learned rates.
 
     Save the weights as you always have, and this beside them. ``save_pretrained`` does so itself.
-    An existing file keeps its permissions, and is replaced only once the new one is whole.
+    An existing file keeps its permissions, and is replaced only once the new one is whole, and is
+    known to load.
     """
     check_arguments("save_conversion", model, path)
     contents = conversions.gather(_unwrapped(model), {})

@@ -1,6 +1,8 @@
 """The variational dropout layers."""
 
+import copy
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, ClassVar
@@ -15,6 +17,10 @@ from lbd._common.stalls import warn_under_stock_trainer
 from lbd._layers.loading import StartsAfterMeta
 from lbd._layers.symbolic import record_call
 from lbd_kernels import group_norms, sample, torch_private, variational_linear
+
+# For each layer, the models that hold a deep copy of it. A Sparsifier looks for averages there.
+copies: "weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[nn.Module]]"
+copies = weakref.WeakKeyDictionary()
 
 
 def check_threshold(value: Any) -> float:
@@ -43,6 +49,7 @@ class VariationalLayer(StartsAfterMeta):
     _rate_name = "log_sigma2"
     _output_dim: ClassVar[int] = 0  # Of the weight.
     _stock_class: type[nn.Module] | None = None  # What it was before convert.
+    _share_to_keep: float | None = None  # What a Sparsifier is to leave of it. prune checks that.
 
     def _map(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -71,6 +78,14 @@ class VariationalLayer(StartsAfterMeta):
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         start = torch.full_like(self.weight, self._init_log_sigma2, dtype=dtype)
         self.log_sigma2 = nn.Parameter(start)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = object.__new__(type(self))
+        # The modules above this one are copied first, and so the outermost leads the memo.
+        model = next(x for x in memo.values() if isinstance(x, nn.Module))
+        copies.setdefault(self, weakref.WeakSet()).add(model)
+        twin.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))
+        return twin
 
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]
@@ -159,6 +174,10 @@ class VariationalLayer(StartsAfterMeta):
         """Return which weights go, in a shape that broadcasts against them."""
         log_alpha = self._log_alpha(self.weight.detach(), self.log_sigma2.detach())
         return log_alpha > (self._threshold if threshold is None else threshold)
+
+    def _kept(self, threshold: float | None = None) -> int:
+        """Return how many weights are not zero in ``eval()``."""
+        return int((~self._pruned(threshold) & (self.weight != 0)).sum())
 
     def _mean_weight(self, prune: bool) -> Tensor:
         weight = self.weight

@@ -6,8 +6,8 @@ run on both. One that mixes elements joins their labels, and an unknown one pins
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,34 +15,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lbd._common.libraries import is_transposed_linear
+from lbd._common.libraries import generators, is_transposed_linear
 from lbd._pruning import functions
+from lbd._pruning.branches import Branches
+from lbd._pruning.functions import mapped, tensors_in
+from lbd._pruning.surgery import is_product, is_table
 from lbd._pruning.units import FIXED, Product, Units
 
 
 class Known(NamedTuple):
     labels: Tensor
     constants: Tensor
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
-    elif is_dataclass(value) and not isinstance(value, type):
-        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
-
-
-def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if type(value) is dict:
-        return {key: _mapped(function, item) for key, item in value.items()}
-    return (
-        type(value)(_mapped(function, x) for x in value) if type(value) in (list, tuple) else value
-    )
 
 
 def _compact(x: Tensor) -> Tensor:
@@ -59,55 +42,82 @@ def _along(vector: Tensor, dim: int, rank: int) -> Tensor:
     return vector.view([-1 if d == dim % rank else 1 for d in range(rank)])
 
 
+def _shared(a: Tensor, b: Tensor) -> Tensor:
+    """Return ``a`` where ``b`` agrees. A kernel may round its last few elements differently."""
+    eps = torch.finfo(a.dtype).eps
+    return a.where(a.isclose(b.to(a.dtype), rtol=max(2 * eps, 1e-5), atol=0), math.nan)
+
+
 def _steady(constants: Tensor, dims: Iterable[int]) -> Tensor:
     """Keep only the constants that are the same all along these dimensions."""
     for dim in dims:
         first = constants.narrow(dim, 0, 1)
-        constants = first.where((constants == first).all(dim, keepdim=True), math.nan)
+        constants = _shared(first, constants).amax(dim, keepdim=True)  # NaN if any is.
     return constants
 
 
-def is_product(module: nn.Module) -> bool:
-    kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-    return isinstance(module, kinds) or is_transposed_linear(module)
+def _only_zeros(constants: Tensor) -> Tensor:
+    return constants.where(constants == 0, math.nan)
 
 
 class Flow(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.units = Units()
+        self.units, self._model = Units(any(generators(model))), model
         self._known = WeakIdKeyDictionary()
-        self._aliases = WeakIdKeyDictionary()  # A weight's transposes and casts.
+        self._aliases = WeakIdKeyDictionary()  # A weight's transposes and casts, a buffer's copies.
+        self._buffers = dict(model.named_buffers(remove_duplicate=False))
         self._misused: dict[int, str] = {}
+        self._branches = Branches(model, self._labels_in)
         self._layers = {
-            id(weight): module
+            (id(weight), is_table(module)): module
             for module in model.modules()
             if is_product(module) and (weight := module._parameters.get("weight")) is not None
         }
-        stored = model.state_dict(keep_vars=True).values()
+        self._weights = {weight for weight, _ in self._layers}
         self._vectors = {
             id(x)
-            for x in stored
-            if isinstance(x, Tensor) and x.is_floating_point() and id(x) not in self._layers
+            for x in model.state_dict(keep_vars=True).values()
+            if isinstance(x, Tensor) and x.is_floating_point() and id(x) not in self._weights
             if x.numel() > 1 and x.numel() in x.shape
         }
 
-    def finish(self, outputs: Any) -> Units:
-        for known in filter(None, map(self._find, tensors_in(outputs))):
-            self.units.pin(known.labels, "they are the model's outputs")
-        for (owner, _), axis in self.units.axes.items():
+    def call(self, args: Any, kwargs: Any, invented: str | None, counted: bool) -> None:
+        """Run the model, and add what that shows. Its buffers may be copies by now."""
+        self._counted = counted
+        for name, own in self._model.named_buffers(remove_duplicate=False):
+            if name in self._buffers and own not in self._known:
+                self._aliases[own] = self._buffers[name]
+        if invented is not None:
+            labels = self.units.axis(kwargs[invented], 0).labels
+            self.units.pin(labels, f"they meet {invented}, which no example gave")
+            self._set(kwargs[invented], labels, None)
+        with self._branches.watching(), self:
+            outputs = self._model(*args, **kwargs)
+        for labels in self._labels_in([*tensors_in(outputs, objects=True)]):
+            self.units.pin(labels, "they are the model's outputs")
+
+    def finish(self) -> Units:
+        for (owner, dim), axis in self.units.axes.items():
             if owner in self._misused:
                 self.units.pin(axis.labels, f"{self._misused[owner]} also reads the weight")
+            if (owner, True) in self._layers and dim == 0:
+                self.units.pin(axis.labels, "an embedding has a row for each")
+        for labels, why in self._branches.pins():
+            self.units.pin(labels, why)
         self.units.finish()
         return self.units
 
     def _find(self, x: Any) -> Known | None:
         if not isinstance(x, Tensor):
             return None
-        if id(x) in self._vectors and x not in self._known:
-            dim = x.shape.index(x.numel())
-            self._known[x] = Known(self.units.axis(x, dim).labels.view(x.shape), x.detach().clone())
+        if x not in self._known and id(stored := self._aliases.get(x, x)) in self._vectors:
+            labels = self.units.axis(stored, x.shape.index(x.numel())).labels
+            self._known[x] = Known(labels.view(x.shape), x.detach().clone())
         return self._known.get(x)
+
+    def _labels_in(self, value: Any) -> list[Tensor]:
+        return [self._known[x].labels for x in tensors_in(value) if x in self._known]
 
     def _set(self, y: Tensor, labels: Tensor, constants: Tensor | None) -> None:
         if constants is None or not y.is_floating_point():
@@ -155,8 +165,13 @@ class Flow(TorchFunctionMode):
         kwargs, name = kwargs or {}, functions.name_of(func)
         result = func(*args, **kwargs)
         operands = [*tensors_in([args, kwargs])]
-        if name in functions.BLIND or not (name in functions.ESCAPES or [*tensors_in(result)]):
+        if name in functions.READS:
+            if any(x.numel() and not isinstance(x, nn.Parameter) for x in operands):
+                self._branches.read_in_python(sys._getframe(1))
+        elif name in functions.BLIND or not (name == "__setitem__" or [*tensors_in(result)]):
             return result
+        self._branches.used.update(id(self._aliases.get(x, x)) for x in operands)
+        self._branches.hold(operands)
         if any(x.layout != torch.strided or x.is_nested for x in operands):
             followed = False
         elif self._through_layer(name, args, kwargs, result):
@@ -164,8 +179,9 @@ class Flow(TorchFunctionMode):
         else:
             tracked = any(map(self._find, operands))
             followed = tracked and args and self._follow(func, name, args, kwargs, result)
+        self._branches.hold(result)
         for x in operands:
-            if id(weight := self._aliases.get(x, x)) in self._layers:
+            if id(weight := self._aliases.get(x, x)) in self._weights:
                 self._misused.setdefault(id(weight), f"{name}()")
             if not followed and (known := self._find(x)) is not None:
                 self.units.pin(known.labels, f"they reach {name}(), which may need them all")
@@ -173,26 +189,34 @@ class Flow(TorchFunctionMode):
 
     def _through_layer(self, name: str, args: Any, kwargs: Any, y: Any) -> bool:
         if name in ("t", *functions.SAME) and args and isinstance(args[0], Tensor):
-            if id(weight := self._aliases.get(args[0], args[0])) in self._layers:
+            if id(weight := self._aliases.get(args[0], args[0])) in self._weights:
                 self._aliases[y] = weight
-            return id(weight) in self._layers
+            return id(weight) in self._weights
         if name == "addmm" and len(args) == 3 and not kwargs:
             bias, x, weight = args
-        elif name in ("linear", "conv1d", "conv2d", "conv3d") and len(args) > 1:
+        elif name != "addmm" and name in functions.LAYERS | functions.TABLES and len(args) > 1:
             x, weight, bias = (*args, kwargs.get("bias"))[:3]
         else:
             return False
         weight = self._aliases.get(weight, weight)
-        if (layer := self._layers.get(id(weight))) is None or not weight.numel():
+        layer = self._layers.get((id(weight), name in functions.TABLES))
+        if layer is None or not weight.numel() or getattr(layer, "max_norm", None) is not None:
             return False
+        if is_table(layer):
+            rows = self.units.axis(weight, 1)
+            self.units.products.setdefault(layer, Product(layer, rows, None))
+            for labels in self._labels_in([args, kwargs]):
+                self.units.pin(labels, f"they reach {name}(), which may need them all")
+            self._set(y, rows.labels, _only_zeros(weight.any(0).to(y.dtype)))
+            return True
         flipped, rank = is_transposed_linear(layer), y.dim()
         channel, groups = 1 - weight.dim(), getattr(layer, "groups", 1)
         if y.shape[channel] != weight.shape[int(flipped)]:
             return False
         rows = self.units.axis(weight, int(flipped))
         columns = self.units.axis(weight, int(not flipped)) if groups == 1 else None
-        product = self.units.products.setdefault(id(weight), Product(layer, rows, columns))
-        product.positions += y.numel() // len(rows.labels)
+        product = self.units.products.setdefault(layer, Product(layer, rows, columns))
+        product.positions += self._counted * y.numel() // len(rows.labels)
         labels, known = _along(rows.labels, channel, rank), self._find(x)
         inputs = torch.full((), FIXED, device="cpu") if known is None else known.labels
         if columns is not None:
@@ -223,9 +247,9 @@ class Flow(TorchFunctionMode):
         padding = getattr(layer, "_reversed_padding_repeated_twice", ())
         # With zero padding, a constant channel differs at the border.
         if any(padding) and layer.padding_mode == "zeros":
-            found = found.where(found == 0, math.nan)
+            found = _only_zeros(found)
         before = found if product.constants is None else product.constants
-        product.constants = found.where(found == before, math.nan)
+        product.constants = _shared(found, before)
 
     def _follow(self, func: Any, name: str, args: Any, kwargs: Any, y: Any) -> bool:
         """Give the result its labels, and return whether the function is understood."""
@@ -245,32 +269,57 @@ class Flow(TorchFunctionMode):
             return self._multiply(name, args, kwargs, y)
         if known is None:
             return False
-        labels, call = known.labels, f"{name}()"
-        if name in ("batch_norm", "prelu") and not kwargs.get("training"):
+        if name == "glu":
+            call = self.__torch_function__
+            value, gate = call(torch.chunk, (), (x, 2, *args[1:]), kwargs)
+            self._known[y] = self._known[
+                call(torch.mul, (), (value, call(torch.sigmoid, (), [gate])))
+            ]
+            return True
+        if name in ("batch_norm", "prelu"):
             for vector in tensors_in([args[1:], kwargs]):
                 if vector.numel() > 1:
-                    self.units.join(labels, _along(self._labels(vector).contiguous(), 1, x.dim()))
-        elif name in functions.SPATIAL and y.shape[:2] == x.shape[:2]:
-            labels = self._mix(labels, range(2, x.dim()), call)
+                    own = _along(self._labels(vector).contiguous(), 1, x.dim())
+                    self.units.join(known.labels, own)
+            if not kwargs.get("training"):
+                self._set(y, known.labels, func(self._constants(x), *args[1:], **kwargs))
+                return True
+        return self._gather(func, name, args, kwargs, y)
+
+    def _gather(self, func: Any, name: str, args: Any, kwargs: Any, y: Tensor) -> bool:
+        """Follow a function that combines the elements along some dimensions."""
+        x, (labels, constants), dims = args[0], self._known[args[0]], None
+        if name == "batch_norm":
+            dims = 0, *range(2, x.dim())
+        elif "_pool" in name and name in functions.SPATIAL:
+            dims = range(-int(name[-2]), 0)
+        elif name in functions.SPATIAL and x.dim() > 2 and y.shape[:2] == x.shape[:2]:
+            dims = range(2, x.dim())
         elif name in functions.REDUCTIONS | functions.SOFTMAXES:
             dims = args[1] if len(args) > 1 else kwargs.get("dim")
-            if dims is None or dims == ():
-                return False
-            dims = tuple(dims) if isinstance(dims, Sequence) else (dims,)
-            labels = self._mix(labels, dims, call)
-            labels = labels if y.dim() == x.dim() else labels.squeeze(dims)
-        else:
+        if not (dims := (dims,) if isinstance(dims, int) else tuple(dims or ())):
             return False
-        self._set(y, labels, func(self._constants(x), *args[1:], **kwargs))
+        labels, constants = self._mix(labels, dims, f"{name}()"), _steady(constants, dims)
+        if y.dim() < x.dim():
+            labels, constants = labels.squeeze(dims), constants.squeeze(dims)
+        # A constant lasts only if it comes out as it went in, however long those dimensions are.
+        if name == "batch_norm" or name in functions.SOFTMAXES or not x.is_floating_point():
+            constants = None
+        else:
+            if name == "sum" or (name == "pad" and kwargs.get("mode", "constant") == "constant"):
+                constants = _only_zeros(constants)
+            constants = _shared(constants, func(self._constants(x), *args[1:], **kwargs))
+            constants = _steady(constants, dims if y.dim() == x.dim() else ())
+        self._set(y, labels, constants)
         return True
 
     def _move(self, func: Any, args: Any, kwargs: Any, result: Any) -> bool:
         moved, rest = args[0], args[1:]
         if any(isinstance(x, torch.dtype) for x in rest):
             return False
-        rest, named = _mapped(lambda x: x.cpu(), (rest, kwargs))
-        labels = func(_mapped(lambda x: self._labels(x).int(), moved), *rest, **named)
-        constants = func(_mapped(self._constants, moved), *args[1:], **kwargs)
+        rest, named = mapped(lambda x: x.cpu(), (rest, kwargs))
+        labels = func(mapped(lambda x: self._labels(x).int(), moved), *rest, **named)
+        constants = func(mapped(self._constants, moved), *args[1:], **kwargs)
         for own in zip(*map(tensors_in, (result, labels, constants)), strict=True):
             if own[0].numel():
                 self._set(*own)
@@ -282,7 +331,7 @@ class Flow(TorchFunctionMode):
         pairs = [(x, own and own.labels) for x, own in zip(operands, found, strict=True)]
         constants = None
         if all(x.is_floating_point() for x in operands):  # A mask may depend on the input.
-            constants = func(*_mapped(self._constants, args), **_mapped(self._constants, kwargs))
+            constants = func(*mapped(self._constants, args), **mapped(self._constants, kwargs))
             if name in functions.MULTIPLICATIONS:
                 for own in filter(None, found):
                     constants = constants.masked_fill(own.constants == 0, 0)
@@ -309,9 +358,10 @@ class Flow(TorchFunctionMode):
         values, constants = self._find(args[1 + attends]), None
         if values is not None:
             constants = _steady(values.constants, [-2])
-            if not attends:  # Only attention's rows add up to 1.
-                constants = constants.where(constants == 0, math.nan)
-            elif y.dim() > 2 and 1 < constants.shape[-3] < y.shape[-3]:
+            # Only attention's rows add up to 1, and a mask or dropout can spoil that too.
+            if not attends or len(operands) > 3 or any(args[4:5]) or kwargs.get("dropout_p"):
+                constants = _only_zeros(constants)
+            if attends and y.dim() > 2 and 1 < constants.shape[-3] < y.shape[-3]:
                 constants = constants.repeat_interleave(y.shape[-3] // constants.shape[-3], -3)
         self._set(y, self._meet(pairs, call), constants)
         return True

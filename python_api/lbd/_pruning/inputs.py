@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from lbd._pruning import surgery
-from lbd._pruning.links import pinned_modules
+from lbd._pruning.branches import attributes_read
 from lbd._pruning.stock import require_stock
-from lbd._pruning.tracing import Untraceable, traces
 
 # Gathering an element took about as long as this many multiply-adds, on a Zen 3 core.
 _GATHER_COST = 32
+_OF_A_LAYER = {"weight", "bias", "in_features", "out_features"}
 
 
 def _gathering(layer: nn.Linear, used: Tensor) -> fx.GraphModule:
@@ -36,7 +36,7 @@ def skip_unused_inputs(model: nn.Module) -> nn.Module:
     :func:`prune` cannot narrow the model's own input, or remove part of a flattened channel. Where
     enough such inputs are unused to repay it, a layer here becomes a ``torch.fx.GraphModule`` that
     gathers the rest and holds the narrower layer. The copy takes the same inputs, and needs only
-    torch. Layers that are hooked, shared or read from outside stay as they are.
+    torch. A layer stays if it has hooks, or if a module above it reads a weight or a width.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(10, 100))
@@ -45,27 +45,15 @@ def skip_unused_inputs(model: nn.Module) -> nn.Module:
         Linear(in_features=3, out_features=100, bias=True)
     """
     require_stock("skip_unused_inputs", model)
-    with torch.inference_mode(False):
-        try:
-            return _skip(copy.deepcopy(model))
-        except Untraceable as reason:
-            raise ValueError(
-                f"skip_unused_inputs cannot tell that it is safe: {reason}. "
-                "Apply it to a submodule whose layers are only called."
-            ) from reason
-
-
-def _skip(model: nn.Module) -> nn.Module:
-    before = [] if type(model) is nn.Linear else traces(model)
-    pinned = {module for trace in before for module in pinned_modules(model, trace)}
+    readers = [m for m in model.modules() if attributes_read(m) & _OF_A_LAYER]
+    pinned = {layer for m in readers for layer in m.modules() if layer is not m}
     replacements: dict[int, object] = {}
-    for layer in model.modules():
-        if type(layer) is nn.Linear and layer not in pinned:
-            used = (layer.weight != 0).any(0).nonzero()[:, 0]
-            if 0 < _GATHER_COST * len(used) < (layer.in_features - len(used)) * layer.out_features:
-                replacements[id(layer)] = _gathering(layer, used)
-    result = copy.deepcopy(model, replacements)
-    # This fails if the forward reads an attribute, such as in_features, of a replaced layer.
-    if before and [t.opaque.keys() for t in traces(result)] != [t.opaque.keys() for t in before]:
-        raise Untraceable("a submodule reads the attributes of one of its layers")
-    return result
+    with torch.inference_mode(False):
+        for layer in model.modules():
+            hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+            if type(layer) is nn.Linear and layer not in pinned and not hooked:
+                used = (layer.weight != 0).any(0).nonzero()[:, 0]
+                saved = (layer.in_features - len(used)) * layer.out_features
+                if 0 < _GATHER_COST * len(used) < saved:
+                    replacements[id(layer)] = _gathering(layer, used)
+        return copy.deepcopy(model, replacements)

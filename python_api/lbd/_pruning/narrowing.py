@@ -1,7 +1,6 @@
-"""Cutting out the units that a run shows to be dead, and checking every cut by another run."""
+"""Cutting out the units that a run shows to be dead, and checking every cut by other runs."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,24 +9,20 @@ from torch import Tensor, nn
 from lbd._common.libraries import is_pretrained
 from lbd._conversion.edits import snapshot
 from lbd._pruning import surgery, widths
-from lbd._pruning.running import Example, agree
+from lbd._pruning.checking import Expected
 from lbd._pruning.units import Product, Units
 
 _FIXED_IN_CODE = (
-    "the model's code fixes their number. Have it use -1 in a reshape, or keep a count of heads in "
-    "an attribute such as num_heads"
+    "the model's code depends on their number or their places. Have it use -1 in a reshape, or keep "
+    "the width in an attribute that nothing else uses"
 )
+_UNEVEN = "equal_widths keeps it as wide as the block that has no dead unit"
+_CACHED = "generate's caches need as many heads in every block, and another has no dead one"
 _NO_CONFIG = "the config cannot describe that. Leave out equal_widths, and use lbd.save_pruned"
 _STILL_READ = (
     "its dead outputs are tied to live ones, or reach the next layer as something that its bias "
     "cannot hold. lbd.Sparsifier with group_sparsity removes such units whole"
 )
-
-
-@dataclass
-class Outcome:
-    survivors: dict[nn.Module, Tensor] = field(default_factory=dict)  # Of each layer's outputs.
-    reasons: dict[nn.Module, str] = field(default_factory=dict)
 
 
 def _readers(units: Units) -> Iterator[tuple[Product, Tensor, Tensor]]:
@@ -65,120 +60,125 @@ def _cut(model: nn.Module, units: Units, going: Tensor) -> None:
     surgery.replace_everywhere(model, new)
 
 
-class _Family:
-    """Units that share layers, such as one block's heads."""
-
-    def __init__(self, model: nn.Module, units: Units, members: Tensor, dead: Tensor) -> None:
-        self.members, self.dead = members, members[dead[members]]
-        own = [p for p in units.products.values() if torch.isin(p.rows.labels, members).any()]
-        self.layers = [product.layer for product in own]
-        self.heads = any(int(unit) in units.mixers for unit in members[:1])
-        self.parents = [m for m in model.modules() if {*m.children()} & {*self.layers}]
-        axes = (axis.labels for axis in units.axes.values())
-        self.widths = {len(labels) for labels in axes if torch.isin(labels, members).all()}
-
-    def rescale(self, going: int, with_widths: bool) -> None:
-        count = len(self.members)
-        own = self.widths if with_widths else set()
-        widths.rescale(self.parents, count, count - going, own, self.heads)
+def _still_apart(before: Units, going: Tensor, after: Units) -> bool:
+    """Whether the units that stay are each wired as they were. A fixed slice would cross them."""
+    pairs = []
+    for layer, old in before.products.items():
+        new = after.products.get(layer, old)
+        for a, b in (old.rows, new.rows), (old.columns, new.columns):
+            if a is not None and b is not None and new is not old:
+                pairs.append(torch.stack([a.labels[~going[a.labels]], b.labels]))
+    units = torch.cat(pairs, 1).unique(dim=1)[1]
+    return len(units) == len(units.unique())
 
 
-class _Narrower:
-    def __init__(self, model: nn.Module, example: Example, expected: list[Tensor]) -> None:
-        self.model, self.example, self.expected = model, example, expected
-        self.outcome, self.refused = Outcome(), dict[nn.Module, str]()
+class _Blocks:
+    """Families that lose as many units each. A family shares layers, as one block's heads do."""
 
-    def _holds(self) -> bool:
-        try:
-            return agree(self.example.run(self.model), self.expected)
-        except Exception:  # The model's own code may raise anything at a new width.
-            return False
+    def __init__(
+        self, model: nn.Module, units: Units, families: list[Tensor], dead: Tensor
+    ) -> None:
+        members = torch.zeros_like(dead).index_fill(0, torch.cat(families), True)
+        self.size, self.heads = len(families[0]), units.are_heads(families[0])
+        self.dead = [family[dead[family]] for family in families]
+        self.count = min(map(len, self.dead))  # How many of each are to go.
+        self.layers = {m for m, own in units.products.items() if members[own.rows.labels].any()}
+        parents = [m for m in model.modules() if not self.layers.isdisjoint(m.children())]
+        above = [m for m in model.modules() if not self.layers.isdisjoint(m.modules())]
+        own = {len(axis.labels) for axis in units.axes.values() if members[axis.labels].all()}
+        self.choices = widths.choices(parents, above, self.size, own, self.heads)
+        self.attributes = self.choices[0]
 
-    def attempt(self, units: Units, plan: dict[_Family, Tensor], edits: Any = None) -> bool:
-        """Remove these units of each family if the outputs stay. ``edits`` is a config's check."""
+
+class Narrower:
+    """Narrows a stock model in place. ``expected`` has its outputs on each example."""
+
+    def __init__(self, model: nn.Module, expected: Sequence[Expected], equal_widths: bool) -> None:
+        self._model, self._expected, self._equal = model, expected, equal_widths
+        self._owner: Any = next(filter(is_pretrained, model.modules()), None)
+        self._units = self._survey()
+        self._refused: dict[nn.Module, str] = {}
+        # Of each layer's outputs.
+        self.survivors = {
+            m: torch.arange(len(p.rows.labels)) for m, p in self._units.products.items()
+        }
+
+    def _survey(self) -> Units:
+        first, *others = (own.example for own in self._expected)
+        return first.units(self._model, others)
+
+    def _attempt(self, plan: Sequence[_Blocks], keep: bool = True) -> bool:
+        """Cut, and check. Without ``keep``, make only the quick checks, and then undo the cut."""
+        units, undo = self._units, snapshot(self._model)
         going = torch.zeros_like(units.free)
-        going[torch.cat(list(plan.values()))] = True
-        for with_widths in (True, False):  # An attribute such as dim may be the input's width.
-            undo = snapshot(self.model)
-            _cut(self.model, units, going)
-            for family, own in plan.items():
-                family.rescale(len(own), with_widths)
-            if self._holds() and (edits is None or edits()):
-                for product in units.products.values():
-                    stays = ~going[product.rows.labels]
-                    before = self.outcome.survivors.get(product.layer, torch.arange(len(stays)))
-                    self.outcome.survivors[product.layer] = before[stays]
-                return True
+        going[torch.cat([dead[: blocks.count] for blocks in plan for dead in blocks.dead])] = True
+        _cut(self._model, units, going)
+        for (module, name), own in {place: own for own in plan for place in own.attributes}.items():
+            setattr(module, name, getattr(module, name) // own.size * (own.size - own.count))
+        holds = all(own.is_met_by(self._model) for own in self._expected)
+        if holds and keep:
+            holds = _still_apart(units, going, after := self._survey())
+            if holds and self._equal:
+                holds = widths.edit_config(self._owner, self._edits(*plan))
+        if not (holds and keep):
             undo()
+            return holds
+        for layer, product in units.products.items():
+            self.survivors[layer] = self.survivors[layer][~going[product.rows.labels]]
+        self._units = after
+        return True
+
+    def _edits(self, own: _Blocks) -> dict[str, int]:
+        return widths.config_edits(self._owner.config, own.size, own.size - own.count, own.heads)
+
+    def _choose(self, blocks: _Blocks) -> bool:
+        """Find the attributes with which these blocks alone can be cut."""
+        for blocks.attributes in blocks.choices:
+            if self._attempt([blocks], keep=False):
+                return True
+        return self._refuse(blocks, _FIXED_IN_CODE)
+
+    def _refuse(self, blocks: _Blocks, reason: str) -> bool:
+        self._refused |= dict.fromkeys(blocks.layers, reason)
         return False
 
-    def refuse(self, families: Iterable[_Family], reason: str) -> None:
-        self.refused |= {layer: reason for family in families for layer in family.layers}
+    def _to_do(self) -> list[_Blocks]:
+        dead = _dead(self._units)
+        sets = [own for own in self._units.alike(self._equal) if dead[torch.cat(own)].any()]
+        every = [_Blocks(self._model, self._units, own, dead) for own in sets]
+        every = [blocks for blocks in every if blocks.layers.isdisjoint(self._refused)]
+        return [b for b in every if b.count or self._refuse(b, _UNEVEN if self._equal else _CACHED)]
 
-    def survey(self) -> tuple[Units, list[_Family]]:
-        units = self.example.units(self.model)
-        dead = _dead(units)
-        return units, [_Family(self.model, units, own, dead) for own in units.families()]
+    def _cut_equally(self, blocks: _Blocks) -> None:
+        # A config may allow only some numbers of heads.
+        for blocks.count in range(blocks.count, 0, -1)[: None if blocks.heads else 1]:
+            if self._edits(blocks) and self._choose(blocks) and self._attempt([blocks]):
+                return
+        self._refuse(blocks, _NO_CONFIG)
 
-    def open(self, families: list[_Family]) -> list[_Family]:
-        return [f for f in families if len(f.dead) and not self.refused.keys() & f.layers]
+    @torch.no_grad()
+    def narrow(self) -> None:
+        """A removal can leave earlier units unread, and later units constant, so it repeats."""
+        while todo := self._to_do():
+            if self._equal:
+                self._cut_equally(todo[0])
+            elif not self._attempt(todo) and (todo := [*filter(self._choose, todo)]):
+                while not self._attempt(todo):
+                    if len(todo) == 1:
+                        self._refuse(todo[0], _FIXED_IN_CODE)
+                        break
+                    todo = todo[: len(todo) // 2]
 
-    def freely(self) -> Units:
-        """Cut each block to its own width, and repeat until nothing more can go.
-
-        A removal can leave earlier units unread, and later units constant.
-        """
-        together = True
-        while True:
-            units, families = self.survey()
-            if not (todo := self.open(families)):
-                return units
-            if together and self.attempt(units, {family: family.dead for family in todo}):
-                continue
-            together = False
-            for family in todo:
-                if self.attempt(units, {family: family.dead}):
-                    break
-                self.refuse([family], _FIXED_IN_CODE)
-
-    def equally(self, owner: Any) -> Units:
-        """Blocks of one width all keep as many units as the one that needs most."""
-        while True:
-            units, families = self.survey()
-            if not (todo := self.open(families)):
-                return units
-            size, heads = len(todo[0].members), todo[0].heads
-            alike = [f for f in families if (len(f.members), f.heads) == (size, heads)]
-            most = min(len(family.dead) for family in alike)
-            # A config may allow only some numbers of heads.
-            for count in range(most, 0, -1)[: most if heads else 1]:
-                edits = widths.config_edits(owner.config, size, size - count, heads)
-                plan = {family: family.dead[:count] for family in alike}
-                if edits and self.attempt(
-                    units, plan, lambda e=edits: widths.edit_config(owner, e)
-                ):
-                    break
-            else:
-                wide = "equal_widths keeps it as wide as the block that has no dead unit"
-                self.refuse(alike, _NO_CONFIG if most else wide)
-
-
-@torch.no_grad()
-def narrow(model: nn.Module, example: Example, expected: list[Tensor], equal: bool) -> Outcome:
-    """Narrow a stock model in place."""
-    narrower = _Narrower(model, example, expected)
-    owner = next(filter(is_pretrained, model.modules()), None)
-    units = narrower.equally(owner) if equal else narrower.freely()
-    reasons = narrower.outcome.reasons
-    for product in units.products.values():
-        labels, layer = product.rows.labels, product.layer
-        silent = surgery.silent_units(layer).cpu()
-        pinned = labels[~units.free[labels]]
-        if layer in narrower.refused:
-            reasons[layer] = narrower.refused[layer]
-        elif len(pinned) and len(labels) > 1:
-            reasons[layer] = f"its outputs stay, since {units.pins[int(pinned[0])]}"
-        elif silent.any():
-            reasons[layer] = _STILL_READ if len(labels) > 1 else "a layer needs one output"
-        narrower.outcome.survivors.setdefault(layer, torch.arange(len(labels)))
-    return narrower.outcome
+    def reason(self, layer: nn.Module) -> str | None:
+        """Return why no more of a layer's outputs could go."""
+        if layer not in self._units.products:
+            return "no example ran it"
+        labels = self._units.products[layer].rows.labels
+        pinned = labels[~self._units.free[labels]]
+        if layer in self._refused:
+            return self._refused[layer]
+        if len(pinned) and len(labels) > 1:
+            return f"its outputs stay, since {self._units.pins[int(pinned[0])]}"
+        if surgery.silent_units(layer).any():
+            return _STILL_READ if len(labels) > 1 else "a layer needs one output"
+        return None

@@ -3,19 +3,21 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from lbd._common.libraries import is_pretrained
+from lbd._common.libraries import is_pretrained, size_caches_lazily
+from lbd._common.modules import name_in
 from lbd._layers.variational import VariationalLayer, check_threshold, variational_layers
-from lbd._pruning import surgery
-from lbd._pruning.flow import is_product
-from lbd._pruning.links import Link, find_links
-from lbd._pruning.narrowing import narrow
-from lbd._pruning.operations import LAYERS
+from lbd._pruning import surgery, variants
+from lbd._pruning.branches import attributes_read
+from lbd._pruning.checking import Expected
+from lbd._pruning.guessing import guess
+from lbd._pruning.narrowing import Narrower
 from lbd._pruning.report import LayerReport, PruneReport
-from lbd._pruning.running import Example, agree
+from lbd._pruning.running import Example
 from lbd._pruning.stock import stock_copy
-from lbd._pruning.tracing import Untraceable, traces
+
+_NO_RUN = "prune needs example_inputs to narrow this model"
 
 
 def _check(
@@ -50,8 +52,9 @@ def sparsity(model: nn.Module, *, threshold: float | None = None) -> float:
         (0.5, 0.75)
     """
     layers, threshold = _check("sparsity", model, threshold)
-    masks = [layer._pruned(threshold) | (layer.weight == 0) for layer in layers]
-    return sum(int(mask.sum()) for mask in masks) / max(sum(mask.numel() for mask in masks), 1)
+    kept = sum(layer._kept(threshold) for layer in layers)
+    total = sum(layer.weight.numel() for layer in layers)
+    return (total - kept) / max(total, 1)
 
 
 def prune(
@@ -66,16 +69,17 @@ def prune(
     The copy is in ``eval()``, and gives the outputs that the model gives there, up to rounding.
     Pruned weights are zeros. A neuron, channel or attention head is removed if nothing reads it, or
     if it is constant and its readers can take it into their biases. Learnable dropout becomes stock
-    dropout at its mean rate. Only ``forward`` is examined: other methods may not fit the result.
+    dropout at its mean rate. Each cut is checked on other values, sizes and options than the
+    example's. What cannot be shown to be safe stays, and the report says why.
 
     Args:
         model: A module with at least one variational layer.
         threshold: Weights with ``log_alpha`` above this are pruned. By default each layer's own.
-        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. A run on them
-            shows which units go together, in transformers and across residual sums too, and every
-            cut is checked against the model's outputs on them. They must take the model down each
-            branch that will be served. Without them, only layers that a ``torch.fx`` trace shows to
-            form a plain chain are narrowed.
+            Without it, a model that is larger than its :class:`Sparsifier`'s ``keep`` is refused.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. A list of
+            tuples or dicts is several examples, such as one for each head. Runs on them show which
+            units go together. By default they are guessed from the first layers' shapes, and a
+            model that needs other inputs, as Hugging Face's do, keeps its widths.
         equal_widths: For a Hugging Face model: leave all blocks equally wide, and write that into
             the copy's config, so that plain ``from_pretrained`` opens it.
 
@@ -95,7 +99,9 @@ def prune(
         >>> report.layers["0"].removed_outputs
         (1,)
     """
-    _, threshold = _check("prune", model, threshold)
+    layers, threshold = _check("prune", model, threshold)
+    if threshold is None:
+        _check_size(layers)
     if equal_widths and (example_inputs is None or not any(map(is_pretrained, model.modules()))):
         raise ValueError(
             "equal_widths is for a Hugging Face model, with example_inputs. Pass those, or leave "
@@ -105,129 +111,103 @@ def prune(
         small = stock_copy(model, threshold)
         shapes = {name: tuple(layer.weight.shape) for name, layer in _layers(small).items()}
         parameters = sum(p.numel() for p in small.parameters())
+        pretrained = any(map(is_pretrained, model.modules()))
         if example_inputs is not None:
-            example = Example.of(example_inputs)
-            expected = _outputs(model, small, example, threshold)
-            reasons, survivors = _narrow_by_run(small, example, expected, equal_widths)
+            examples = Example.every(example_inputs)
         else:
-            links, found = _narrow(small)
-            reasons = {name: link for name, link in links.items() if isinstance(link, str)}
-            small, survivors = (
-                (stock_copy(model, threshold), {}) if found is None else (small, found)
+            dummy = Example.of(getattr(small, "dummy_inputs", ()))
+            examples = [dummy] if pretrained and dummy.suits(small) else guess(small)
+        expected = _expected(model, small, examples, threshold)
+        narrower = None
+        if any(
+            x.is_floating_point() and x.isfinite().any() for e in expected for x in e.run.outputs
+        ):
+            if example_inputs is not None or not pretrained:
+                (narrower := Narrower(small, expected, equal_widths)).narrow()
+                size_caches_lazily(small)
+        elif example_inputs is not None:
+            raise ValueError(
+                "On example_inputs the model returns no finite floating-point tensor, so a cut "
+                "could not be checked. Pass real inputs, to the module that gives the logits."
             )
-    reports = {
-        name: _report(layer, shapes[name], survivors.get(name), reasons.get(name))
-        for name, layer in _layers(small).items()
-    }
+    reports = {name: _report(m, shapes[name], narrower) for name, m in _layers(small).items()}
     after = sum(p.numel() for p in small.parameters())
-    advice = _advice(model, reports, example_inputs is not None, equal_widths)
+    advice = _advice(reports, narrower is not None, pretrained and not equal_widths)
     return small, PruneReport(reports, parameters, after, advice)
 
 
+def _check_size(layers: list[VariationalLayer]) -> None:
+    own = [layer for layer in layers if layer._share_to_keep is not None]
+    total = sum(layer.weight.numel() for layer in own)
+    kept = sum(layer._kept() for layer in own)
+    asked = sum((layer._share_to_keep or 0) * layer.weight.numel() for layer in own)
+    if kept > 1.02 * asked:
+        raise ValueError(
+            f"The Sparsifier was to keep {asked / total:.3g} of the weights, but this model has "
+            f"{kept / total:.3g}. Train until sparsifier.at_size, and take no checkpoint from "
+            "before then. Give an average of the weights to sparsifier.cut. To prune the model as "
+            "it is, pass threshold=5."
+        )
+
+
 def _layers(model: nn.Module) -> dict[str, Any]:
-    layers: dict[str, Any] = {n: m for n, m in model.named_modules() if is_product(m)}
+    layers: dict[str, Any] = {n: m for n, m in model.named_modules() if surgery.is_product(m)}
     return {n: m for n, m in layers.items() if "weight" in m._parameters and m.weight.numel()}
 
 
-def _outputs(
-    model: nn.Module, stock: nn.Module, example: Example, threshold: float | None
-) -> list[Tensor]:
-    try:
-        expected = example.run(model, threshold)
-    except Exception as error:
-        raise ValueError(
-            f"The model failed on example_inputs ({type(error).__name__}: {error}). Pass a tensor, "
-            "a tuple of its arguments, or a dict of its keyword arguments."
-        ) from error
-    if not any(x.is_floating_point() and x.isfinite().any() for x in expected):
-        raise ValueError(
-            "On example_inputs the model returns no finite floating-point tensor, so a cut could "
-            "not be checked. Pass real inputs, to the module that gives the logits."
-        )
-    if not agree(example.run(stock), expected):
+def _expected(
+    model: nn.Module, stock: nn.Module, examples: list[Example], threshold: float | None
+) -> list[Expected]:
+    """Return the stock copy's outputs on the examples and their variants, if they are the model's."""
+    every = list(examples)
+    for example in examples:
+        try:
+            example.run(model, threshold)
+        except Exception as error:
+            raise ValueError(
+                f"The model failed on example_inputs ({type(error).__name__}: {error}). Pass a "
+                "tensor, a tuple of its arguments, or a dict of its keyword arguments."
+            ) from error
+        every += variants.with_other_tensors(stock, example)
+        every += variants.with_other_options(stock, example)
+    expected = [Expected(stock, example) for example in every]
+    if not all(own.has_outputs(own.example.run(model, threshold).outputs) for own in expected):
         raise ValueError(
             "With stock layers the model gives other outputs: it may read a variational layer's "
             "weight without calling the layer. Leave that layer out of convert, with exclude."
         )
+    for module in () if examples else model.modules():
+        below = [m for m in variational_layers(module) if m is not module]
+        changed = any(m._kept(threshold) < m.weight.count_nonzero() for m in below)
+        if changed and not type(module).__module__.startswith("torch.nn."):
+            if "weight" in attributes_read(module):
+                raise ValueError(
+                    f"{name_in(model, module)} reads a weight without calling its layer, and so "
+                    "may miss the threshold. Pass example_inputs, so that prune can check that."
+                )
     return expected
 
 
-def _narrow_by_run(
-    model: nn.Module, example: Example, expected: list[Tensor], equal_widths: bool
-) -> tuple[dict[str, str], dict[str, Tensor]]:
-    outcome, layers = narrow(model, example, expected, equal_widths), _layers(model).items()
-    unseen = {
-        name: "example_inputs did not run it" for name, m in layers if m not in outcome.survivors
-    }
-    reasons = {name: outcome.reasons[m] for name, m in layers if m in outcome.reasons}
-    survivors = {name: outcome.survivors[m] for name, m in layers if m in outcome.survivors}
-    return reasons | unseen, survivors
-
-
-def _advice(
-    model: nn.Module, reports: dict[str, LayerReport], ran: bool, equal_widths: bool
-) -> tuple[str, ...]:
-    advice, narrowed = [], any(layer.removed_outputs for layer in reports.values())
-    inner = [layer for layer in reports.values() if layer.reason != "its outputs are the model's"]
-    if not ran and any(layer.stuck_outputs and layer.reason for layer in inner):
-        advice.append("To narrow more than plain chains of layers, pass example_inputs.")
-    if not narrowed and not any(layer.stuck_outputs for layer in reports.values()):
-        advice.append(
-            "No unit is dead, so no layer could narrow. Convert with "
-            'layer_options={"group_sparsity": True}, and train with lbd.Sparsifier.'
-        )
-    if narrowed and not equal_widths and any(map(is_pretrained, model.modules())):
-        advice.append(
+def _advice(reports: dict[str, LayerReport], ran: bool, has_config: bool) -> tuple[str, ...]:
+    if any(layer.removed_outputs for layer in reports.values()):
+        return (
             "from_pretrained will refuse these widths. Use lbd.save_pruned and lbd.load_pruned, or "
-            "pass equal_widths=True."
-        )
-    return tuple(advice)
+            "pass equal_widths=True.",
+        )[:has_config]
+    if any(layer.stuck_outputs for layer in reports.values()):
+        return () if ran else ("To remove the dead outputs, pass example_inputs.",)
+    return (
+        "No unit is dead, so no layer could narrow. Convert with "
+        'layer_options={"group_sparsity": True}, and train with lbd.Sparsifier.',
+    )
 
 
-def _narrow(model: nn.Module) -> tuple[dict[str, Link | str], dict[str, Tensor] | None]:
-    """Remove what can go. Returns each layer's link or lack of one, and its surviving outputs.
-
-    The survivors are None if the model is spoilt, and has to be copied again.
-    """
-    layers = {name: layer for name, layer in _layers(model).items() if type(layer) in LAYERS}
-    if "" in layers:
-        return {"": "its outputs are the model's"}, {}
-    try:
-        before = traces(model)
-    except Untraceable as reason:
-        return dict.fromkeys(layers, str(reason)), {}
-    links = find_links(model, before)
-    usable = {name: link for name, link in links.items() if isinstance(link, Link)}
-    survivors = {name: torch.arange(len(link.layer.weight)) for name, link in usable.items()}
-    changed = True
-    while changed:  # A removal can leave units before it unread, and units after it constant.
-        changed = False
-        for name, link in usable.items():
-            stays = surgery.remove_units(link).cpu()
-            survivors[name] = survivors[name][stays]
-            changed |= not stays.all()
-
-    # A trace records attributes such as out_features as plain numbers. If the new trace differs,
-    # the model reads one of them.
-    try:
-        if [str(t.graph) for t in traces(model)] == [str(t.graph) for t in before]:
-            return links, survivors
-    except Untraceable:
-        pass
-    return dict.fromkeys(layers, "the model's forward reads the width of a layer"), None
-
-
-def _report(
-    layer: Any, shape: tuple[int, ...], survivors: Tensor | None, reason: str | None
-) -> LayerReport:
+def _report(layer: Any, shape: tuple[int, ...], narrower: Narrower | None) -> LayerReport:
     weight = surgery.rows_first(layer)
     outputs = shape[0] if weight is layer.weight else shape[1]
-    survivors = torch.arange(outputs) if survivors is None else survivors
+    survivors = (narrower.survivors if narrower else {}).get(layer, torch.arange(outputs))
     stuck = survivors[surgery.silent_units(layer).cpu()].tolist()
-    if stuck and reason is None:
-        reason = "a layer needs one output"
-        if len(survivors) > 1:
-            reason = "its constant outputs do not reach the next layer as constants"
+    reason = narrower.reason(layer) if narrower else _NO_RUN if stuck else None
     by_group = (weight != 0).unflatten(0, (getattr(layer, "groups", 1), -1))
     used = by_group.reshape(*by_group.shape[:3], -1).any(3).any(1)
     return LayerReport(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One linear or convolution layer. Outputs are numbered as in the original model."""
+    """One linear, convolution or embedding layer. Outputs are numbered as in the original model."""
 
     shape_before: tuple[int, ...]
     shape_after: tuple[int, ...]

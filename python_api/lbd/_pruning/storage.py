@@ -2,7 +2,7 @@
 
 The file is gzip around ``torch.save({"format": 2, "state_dict": ..., "numbers": ...})``. A run of
 zeros compresses to a few bytes, so its size follows the number of weights that are left. "numbers"
-has each module's attributes such as ``num_heads``.
+has each module's attributes that are counts, such as ``num_heads``.
 """
 
 import gzip
@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common import files
+from lbd._common.libraries import size_caches_lazily
 from lbd._formats import upgrades
 from lbd._pruning import surgery, widths
-from lbd._pruning.flow import is_product
 from lbd._pruning.inputs import is_gathering
-from lbd._pruning.operations import LAYERS
 from lbd._pruning.stock import require_stock, stock_copy
+from lbd._pruning.surgery import is_product
 
 _FORMAT = 2
 _HINT = " Note that prune returns a pair: small, report = lbd.prune(model)."
@@ -28,7 +28,8 @@ _HINT = " Note that prune returns a pair: small, report = lbd.prune(model)."
 def save_pruned(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a model from :func:`prune` to a file in which its zeros take almost no room.
 
-    Nothing is rounded. An existing file is replaced only once the new one is whole.
+    Nothing is rounded. An existing file is replaced only once the new one is whole, and is known
+    to load.
     """
     files.check_arguments("save_pruned", model, path, _HINT)
     require_stock("save_pruned", model)
@@ -37,10 +38,13 @@ def save_pruned(model: nn.Module, path: str | os.PathLike[str]) -> None:
             "save_pruned cannot save a model from skip_unused_inputs. Save the one that "
             "lbd.prune returned, and call skip_unused_inputs after loading it."
         )
-    contents = io.BytesIO()
     numbers = {name: own for name, m in model.named_modules() if (own := widths.stored(m))}
-    torch.save({"format": _FORMAT, "state_dict": model.state_dict(), "numbers": numbers}, contents)
-    files.write_whole(path, gzip.compress(contents.getbuffer(), compresslevel=6, mtime=0))
+    packed = files.pack({"format": _FORMAT, "state_dict": model.state_dict(), "numbers": numbers})
+    try:
+        _parse(io.BytesIO(packed), model)
+    except Exception as error:  # zip, pickle and torch each have errors of their own.
+        raise files.unloadable("load_pruned", error) from error
+    files.write_whole(path, gzip.compress(packed, compresslevel=6, mtime=0))
 
 
 def _check(state: dict[str, Any], model: nn.Module) -> None:
@@ -54,28 +58,32 @@ def _check(state: dict[str, Any], model: nn.Module) -> None:
         if saved.numel() <= own.numel() and saved.isnan().any():
             raise ValueError(f"{name} has NaN")
         layer = model.get_submodule(name.rpartition(".")[0])
-        if isinstance(layer, (*LAYERS,)) and bias is not None and bias.shape != saved.shape[:1]:
+        plain = isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        if plain and bias is not None and bias.shape != saved.shape[:1]:
             raise ValueError(f"{name} and its bias differ in width")
+
+
+def _parse(file: io.BufferedIOBase, model: nn.Module) -> dict[str, Any]:
+    limit = files.size_limit(model.state_dict().values())
+    contents = upgrades.pruned_model(dict(files.unpack(files.read_at_most(file, limit))))
+    if type(contents["format"]) is int and contents["format"] == _FORMAT:
+        _check(contents["state_dict"], model)
+        counts = [n for own in contents["numbers"].values() for n in own.values()]
+        if not all(type(n) is int and n >= 0 for n in counts):
+            raise ValueError("a width is not a count")
+    return contents
 
 
 def _read(path: str | os.PathLike[str], model: nn.Module) -> tuple[dict[str, Any], Any]:
     with gzip.open(path) as file:
         try:
-            limit = files.size_limit(model.state_dict().values())
-            contents = upgrades.pruned_model(dict(files.unpack(files.read_at_most(file, limit))))
-            version = contents["format"]
-            known = type(version) is int and version == _FORMAT
-            state = contents["state_dict"] if known else {}
-            _check(state, model)
-            numbers = {k: dict(v) for k, v in contents["numbers"].items()} if known else {}
-            if not all(type(n) is int and n >= 0 for own in numbers.values() for n in own.values()):
-                raise ValueError("a width is not a count")
+            contents = _parse(file, model)
         except Exception as error:  # gzip, zip and pickle each have errors of their own.
             cure = "use torch.load for an ordinary checkpoint"
             raise files.damaged(path, "save_pruned", repr(error), cure) from error
-    if not known:
+    if type(version := contents["format"]) is not int or version != _FORMAT:
         raise ValueError(f"{path} has format {version!r:.20}, which is new. Upgrade lbd-kernels.")
-    return state, numbers
+    return contents["state_dict"], contents["numbers"]
 
 
 def _narrow_to(model: nn.Module, state: dict[str, Any]) -> None:
@@ -150,4 +158,5 @@ def load_pruned(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
         for name, module in small.named_modules():
             for attribute in widths.stored(module).keys() & numbers.get(name, {}).keys():
                 setattr(module, attribute, numbers[name][attribute])
+    size_caches_lazily(small)
     return small

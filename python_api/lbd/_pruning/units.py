@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 FIXED = 0  # The label of what belongs to no unit, such as the model's input.
 
@@ -22,20 +22,22 @@ class Axis:
 
 @dataclass
 class Product:
-    """A linear layer or a convolution."""
+    """A linear layer, a convolution or an embedding."""
 
     layer: Any
     rows: Axis  # Its outputs.
-    columns: Axis | None  # Its inputs. A depthwise convolution's are its rows.
+    # Its inputs. A depthwise convolution's are its rows, and an embedding's stay.
+    columns: Axis | None
     positions: int = 0  # How many times the run used each weight.
     # For each column, the value that it always gets, or NaN.
     constants: Tensor | None = None
 
 
 class Units:
-    def __init__(self) -> None:
+    def __init__(self, cached: bool) -> None:
+        self.cached = cached  # Whether one cache holds the keys of every block.
         self.axes: dict[tuple[int, int], Axis] = {}
-        self.products: dict[int, Product] = {}  # By the weight's id.
+        self.products: dict[nn.Module, Product] = {}
         self._parents = [FIXED]
         self._pins = {FIXED: "they meet values that no layer gave"}
         self._notes: dict[int, str] = {}  # What mixed a label with its neighbours.
@@ -88,6 +90,12 @@ class Units:
                 if unit in self.mixers:
                     why = f"{self.mixers[unit]} mixes them"
                 self.pins.setdefault(unit, why)
+        unread = self.free.clone()
+        for product in self.products.values():
+            if product.columns is not None:
+                unread[product.columns.labels] = False
+        for unit in unread.nonzero()[:, 0].tolist():
+            self.pins.setdefault(unit, "no layer was seen to read them")
         self.free[list(self.pins)] = False
 
     def families(self) -> list[Tensor]:
@@ -98,6 +106,21 @@ class Units:
                 own = own.union(*(other for other in sets if other & own))
                 sets = [*(other for other in sets if not other & own), own]
         return sorted((torch.tensor(sorted(own), device="cpu") for own in sets), key=min)
+
+    def are_heads(self, family: Tensor) -> bool:
+        return int(family[0]) in self.mixers
+
+    def alike(self, equal_widths: bool) -> list[list[Tensor]]:
+        """Return the families, in sets that must lose as many units each.
+
+        The paged cache of transformers needs as many heads in every block.
+        """
+        sets: dict[object, list[Tensor]] = {}
+        for i, family in enumerate(self.families()):
+            heads = self.are_heads(family)
+            together = equal_widths or (heads and self.cached)
+            sets.setdefault((len(family), heads) if together else i, []).append(family)
+        return [*sets.values()]
 
     def spare_one(self, going: Tensor, worth: Tensor | None = None) -> Tensor:
         """Return ``going`` without the best unit of any axis that it would leave empty."""

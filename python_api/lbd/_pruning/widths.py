@@ -1,6 +1,7 @@
 """The numbers in which modules and Hugging Face configs repeat their layers' widths."""
 
 import copy
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from lbd._common import libraries
+from lbd._pruning.surgery import is_product
 
 _HEADS = re.compile(r"((n|num)_?(\w+_)?heads?|heads)")
 _WIDTHS = re.compile(r"(all_head|intermediate|kv|q|split)_size|(attn_|embed_|inner_)?dim")
@@ -20,22 +22,32 @@ def _numbers(owner: object) -> dict[str, int]:
 
 def stored(module: nn.Module) -> dict[str, int]:
     """Return those that pruning may have changed, and that the module's tensors do not show."""
-    numbers = _numbers(module).items()
-    return {name: n for name, n in numbers if _WIDTHS.fullmatch(name) or _HEADS.fullmatch(name)}
+    numbers = _numbers(module).items() if not is_product(module) else ()
+    return {name: n for name, n in numbers if n >= 0 and not name.startswith("_")}
 
 
-def rescale(
-    modules: Iterable[nn.Module], before: int, after: int, widths: set[int], heads: bool
-) -> None:
-    """Scale the modules' width attributes from ``before`` units to ``after``.
+def choices(
+    parents: Iterable[nn.Module],
+    above: Iterable[nn.Module],
+    units: int,
+    widths: set[int],
+    heads: bool,
+) -> list[list[tuple[nn.Module, str]]]:
+    """Return sets of attributes that may have to shrink with some units, the likeliest first.
 
-    Only those whose value is in ``widths`` change, and with ``heads`` the counts of heads too.
+    ``parents`` hold the units' layers, and ``widths`` are the sizes of their tensors. An attribute
+    with no telling name is tried last, and so changes only if the model fails without that.
     """
-    for module in modules:
-        for name, value in stored(module).items():
-            fits = value in widths if _WIDTHS.fullmatch(name) else heads
-            if fits and value % before == 0:
-                setattr(module, name, value // before * after)
+    near = [(m, name, n) for m in parents for name, n in stored(m).items() if not n % units]
+    counts = [(m, name) for m, name, _ in near if heads and _HEADS.fullmatch(name)]
+    named = [(m, name) for m, name, n in near if n in widths and _WIDTHS.fullmatch(name)]
+    others: dict[str, list[tuple[nn.Module, str]]] = {}
+    for module in above:
+        for name, n in stored(module).items():
+            if n in {units, *widths} and not n % units and (module, name) not in counts:
+                others.setdefault(name, []).append((module, name))
+    few = [own for size in (1, 2) for own in itertools.combinations(others.values(), size)]
+    return [counts + named, *[counts] * bool(named), *(sum(own, counts) for own in few[:20])]
 
 
 def config_edits(config: Any, before: int, after: int, heads: bool) -> dict[str, int]:

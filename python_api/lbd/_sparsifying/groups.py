@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lbd._common.modules import name_in
 from lbd._layers.variational import VariationalLayer
-from lbd._pruning.surgery import rows_first
+from lbd._pruning.surgery import rows_first, silent_units
 from lbd._pruning.units import Product, Units
 from lbd._sparsifying.saliency import Saliency
 from lbd._sparsifying.weights import QUIET
@@ -41,11 +41,9 @@ class Groups:
         if equal:  # Few configs can describe another number of heads.
             chosen[list(units.mixers)] = False
         self.candidates = chosen.nonzero()[:, 0]
-        self._alike: dict[int, list[Tensor]] = {}  # Blocks that must end equally wide.
-        for family in units.families() if equal else ():
-            if chosen[family].all():
-                self._alike.setdefault(len(family), []).append(family)
-        self._zeros: list[tuple[nn.Module, int, Tensor]] = []
+        sets = ([f for f in own if chosen[f].all()] for own in units.alike(equal))
+        self._alike = [own for own in sets if len(own) > 1]  # Blocks that must end equally wide.
+        self.zeros: list[tuple[nn.Module, int, Tensor]] = []
         self.saliency: Saliency | None = None
 
     def check_reach(self, model: nn.Module, keep: float) -> None:
@@ -93,42 +91,60 @@ class Groups:
         worth[self.candidates] = self.saliency.agreed().double()
         return worth / self.costs()
 
-    def _ranking(self) -> Tensor:
+    def _ranking(self) -> tuple[Tensor, Tensor]:
+        """Return each unit's worth, and the first of the units that can only go with it."""
         worth = self.worth().masked_fill(self.gone, -1)
-        for families in self._alike.values():  # Each block's n-th best is worth their mean.
+        leaders = torch.arange(len(worth), device="cpu")
+        for families in self._alike:  # Each block's n-th best is worth their mean.
             ranked = [family[worth[family].argsort(stable=True)] for family in families]
             mean = torch.stack([worth[family] for family in ranked]).mean(0)
             for family in ranked:
-                worth[family] = mean
-        return worth
+                worth[family], leaders[family] = mean, ranked[0]
+        return worth, leaders
 
-    def cut_to(self, share: float) -> None:
-        worth = self._ranking()
-        order = self.candidates[worth[self.candidates].argsort(stable=True)]
-        everything = self.gone.index_fill(0, order, True)
-        order = order[self.units.spare_one(everything, worth)[order]]
+    def _around(self, gone: Tensor, order: Tensor, leaders: Tensor, share: float) -> list[Tensor]:
+        """Take units in this order. Return what is gone just before the share is met, and then."""
 
         def without(count: int) -> Tensor:
-            return self.gone.index_fill(0, order[:count], True)
+            return gone | torch.isin(leaders, order[:count])
 
         count = bisect.bisect_left(range(len(order)), -share, key=lambda n: -self.share(without(n)))
-        count = min({max(count - 1, 0), count}, key=lambda n: abs(self.share(without(n)) - share))
-        self.set_gone(without(count))
-        for layer, dim, places in self._zeros:
+        return [without(max(count - 1, 0)), without(count)]
+
+    def cut_to(self, share: float) -> None:
+        worth, leaders = self._ranking()
+        order = self.candidates[worth[self.candidates].argsort(stable=True)]
+        everything = self.gone.index_fill(0, order, True)
+        spared = everything & ~self.units.spare_one(everything, worth)
+        order = order[(leaders[order] == order) & ~torch.isin(order, leaders[spared])]
+        choices = self._around(self.gone, order, leaders, share)
+        if self._alike:  # A head from every block is a large step. Single units can be nearer.
+            alone = leaders.bincount(minlength=len(leaders))[order] == 1
+            choices += self._around(choices[0], order[alone], leaders, share)
+        self.set_gone(min(choices, key=lambda gone: abs(self.share(gone) - share)))
+        for layer, dim, places in self.zeros:
             if isinstance(layer, VariationalLayer) and (
                 dim == layer._output_dim or not layer.group_sparsity
             ):
                 layer.log_sigma2.index_fill_(dim, places, QUIET)
         self.hold()
 
+    def recall(self) -> None:
+        """Take for cut each unit whose rows are all zeros."""
+        gone, alive = torch.zeros(2, self.units.count, dtype=torch.bool, device="cpu")
+        for product in self._own:
+            silent = silent_units(product.layer).cpu()
+            gone[product.rows.labels[silent]] = alive[product.rows.labels[~silent]] = True
+        self.set_gone(gone & ~alive)
+
     def set_gone(self, gone: Tensor) -> None:
-        self.gone, self._zeros = gone, []
+        self.gone, self.zeros = gone, []
         for product in self.units.products.values():
             for axis in filter(None, (product.rows, product.columns)):
                 if len(places := gone[axis.labels].nonzero()[:, 0]):
-                    self._zeros.append((product.layer, axis.dim, places.to(axis.tensor.device)))
+                    self.zeros.append((product.layer, axis.dim, places.to(axis.tensor.device)))
 
     def hold(self) -> None:
         """Undo what the optimiser has done to cut units."""
-        for layer, dim, places in self._zeros:
+        for layer, dim, places in self.zeros:
             layer.weight.index_fill_(dim, places, 0)  # type: ignore[operator]

@@ -21,6 +21,9 @@ class Schedule:
         done = min(max((steps - start) / (self.last_cut - start), 0), 1)
         return self.keep + (1 - self.keep) * (1 - done) ** 3
 
+    def is_round(self, steps: int) -> bool:
+        """Whether this step is one of those at the cuts' interval, before the last cut or after."""
+        return not (self.last_cut - steps) % self._every
+
     def is_due(self, steps: int) -> bool:
-        to_go = self.last_cut - steps
-        return to_go >= 0 and not to_go % self._every and self.share(steps) < 1
+        return steps <= self.last_cut and self.is_round(steps) and self.share(steps) < 1

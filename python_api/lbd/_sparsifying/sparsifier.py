@@ -1,4 +1,4 @@
-"""``Sparsifier``: the KL's weight, and the stored state."""
+"""``Sparsifier``: the KL's weight, and each step's work."""
 
 import math
 import weakref
@@ -14,12 +14,14 @@ from lbd._common.sharding import is_fsdp
 from lbd._layers.variational import VariationalLayer, variational_layers
 from lbd._objective.kl import partial_kl
 from lbd._pruning.running import Example
+from lbd._pruning.variants import with_other_options
+from lbd._sparsifying.averages import Averages, counterparts
 from lbd._sparsifying.first_call import on_first_call
 from lbd._sparsifying.groups import Groups
 from lbd._sparsifying.schedule import Schedule
-from lbd._sparsifying.weights import SingleWeights
+from lbd._sparsifying.state import State, read_state
+from lbd._sparsifying.weights import QUIET, SingleWeights
 
-_FORMAT = 1
 _NOISE = 0.025  # What the noise on the weights that stay may add to the loss, in nats.
 _WARM_UP = 0.15
 
@@ -67,6 +69,9 @@ class Sparsifier:
     layers by what each gives for its share of the weights and of the work. The layers that read a
     unit lose those inputs too, converted or not. Other variational layers lose single weights.
 
+    A deep copy of the model that is kept as a moving average, as ``AveragedModel``'s is, gets the
+    same cuts. Give an average of any other kind to :meth:`cut`.
+
     Args:
         model: A module with variational layers, or its DDP wrapper.
         keep: The share of those layers' weights to end with.
@@ -108,42 +113,60 @@ class Sparsifier:
         self._single = SingleWeights([m for m in self._layers if not m.group_sparsity])
         self._grouped = [layer for layer in self._layers if layer.group_sparsity]
         self._groups: Groups | None = None
-        self._saved_groups: Mapping[str, list[float]] | None = None  # Until the units are known.
+        self._saved: State | None = None  # Until the model's units and zeros are known.
+        self._sized = False  # Whether the layers have been told their final sizes.
+        self._averages = Averages(model, self._layers)
         self._hooks = ExitStack()
         weakref.finalize(self, self._hooks.close)
         if self._grouped and example_inputs is not None:
-            self._find_units(model, Example.of(example_inputs))
+            self._find_units(model, *Example.every(example_inputs))
         elif self._grouped:
             find = weakref.WeakMethod(self._find_units)
             self._hooks.push(on_first_call(model, self._grouped, lambda *call: find()(*call)))  # type: ignore[misc]
 
-    def _find_units(self, module: nn.Module, example: Example) -> None:
-        groups = Groups(self._grouped, example.units(module), self._equal)
-        groups.check_reach(self._model, self._keep)
-        self._restore(groups, self._saved_groups)
-        self._groups, self._saved_groups = groups, None
+    def _find_units(self, module: nn.Module, *examples: Example) -> None:
+        options = [other for own in examples for other in with_other_options(module, own)]
+        units = examples[0].units(module, [*examples[1:], *options])
+        groups = Groups(self._grouped, units, self._equal)
+        if not self._steps:
+            groups.check_reach(self._model, self._keep)
+        self._restore(groups, self._saved)
+        self._groups = groups
 
-    def _restore(self, groups: Groups, saved: Mapping[str, list[float]] | None) -> None:
-        if saved is not None and len(saved["saliency"]) != len(groups.candidates):
-            raise ValueError(
-                f"The state is for {len(saved['saliency'])} units, but this model has "
-                f"{len(groups.candidates)}. Convert it as the saved one was."
-            )
+    def _restore(self, groups: Groups, saved: State | None) -> None:
+        own = saved.groups if saved else None
+        if saved and own and len(own["saliency"]) != len(groups.candidates):
+            if saved.version > 1:
+                raise ValueError(
+                    f"The state is for {len(own['saliency'])} units, but this model has "
+                    f"{len(groups.candidates)}. Convert it as the saved one was."
+                )
+            own = None  # The model's zeros will say what was cut, and the scores start anew.
         if groups.saliency is not None:
             groups.saliency.close()
         saliency = groups.watch()
         self._hooks.callback(saliency.close)
-        if self._steps >= self._schedule.last_cut:
+        if self.at_size:
             saliency.close()
-        if saved is not None:
-            saliency.mean.copy_(torch.tensor(saved["saliency"]))
-            places = groups.candidates[torch.tensor(saved["cut"], dtype=torch.long, device="cpu")]
+        if own is not None:
+            saliency.mean.copy_(torch.tensor(own["saliency"]))
+            places = groups.candidates[torch.tensor(own["cut"], dtype=torch.long, device="cpu")]
             groups.set_gone(torch.zeros_like(groups.gone).index_fill(0, places, True))
+        self._saved = saved if own is None and saved and saved.groups else None
+        if self._saved is not None and self._asked:
+            groups.recall()
+
+    @property
+    def at_size(self) -> bool:
+        """Whether the last cut has been made. Choose a best model, or stop early, only after it."""
+        return self._steps >= self._schedule.last_cut
 
     def penalty(self) -> Tensor:
         """Return the variational layers' KL with its weight, to add to the mean loss."""
         if not self._asked and self._steps:  # The run has been resumed.
             self._single.recall()
+            if self._groups is not None and self._saved is not None:
+                self._groups.recall()
         self._asked = True
         # At its best variance, a weight's noise costs the loss half of the KL's weight.
         weights = sum(layer.weight.numel() for layer in self._layers)
@@ -163,7 +186,7 @@ class Sparsifier:
                 "Sparsifier has seen no training pass of a module that holds all of the layers "
                 "with group_sparsity. Call model.train(), or pass example_inputs."
             )
-        self._steps += 1
+        self._steps, self._saved = self._steps + 1, None
         cutting = self._steps <= self._schedule.last_cut
         if cutting and self._groups is not None and self._groups.saliency is not None:
             self._groups.saliency.end_step(self._schedule.memory)
@@ -174,54 +197,70 @@ class Sparsifier:
                     part.cut_to(self._schedule.share(self._steps))
         if self._steps == self._schedule.last_cut:
             self._hooks.close()
-        if self._steps >= self._total:
-            for layer in self._layers:
-                _unmask(layer)
+        self._note_size()
+        if self._schedule.is_round(self._steps) or self._steps == self._total:
+            self._averages.look()
+            for average in self._averages.found:
+                self.cut(average)
+
+    def _note_size(self) -> None:
+        for layer in self._layers:
+            if not self.at_size:
+                layer._share_to_keep = self._keep
+                continue
+            _unmask(layer)  # Any step from here on may be the one that ships.
+            if not self._sized:
+                layer._share_to_keep = layer._kept() / max(layer.weight.numel(), 1)
+        self._sized = self.at_size
+
+    @torch.no_grad()
+    def cut(self, average: nn.Module) -> None:
+        """Make the cuts so far in a model that holds an average of this one's weights.
+
+        It may be this model itself, after the average has been copied into it.
+        """
+        zeros = self._groups.zeros if self._groups is not None else []
+        twins = counterparts(self._model, average, [*self._layers, *(own[0] for own in zeros)])
+        if not twins:
+            raise ValueError(
+                f"This {type(average).__name__} lacks the layers of the Sparsifier's model. Pass "
+                "a copy of that model, converted as it is."
+            )
+        for layer, dim, places in zeros:
+            twins[layer].weight.index_fill_(dim, places.to(twins[layer].weight.device), 0)
+        for layer, mask in zip(self._single.layers, self._single.masks, strict=False):
+            cut = (mask == 0).to(twins[layer].weight.device)
+            twins[layer].weight.masked_fill_(cut, 0)
+            twins[layer].log_sigma2.masked_fill_(cut, QUIET)
+        for layer in self._layers:
+            twins[layer]._share_to_keep = layer._share_to_keep
+            _unmask(twins[layer])
 
     def state_dict(self) -> dict[str, Any]:
         """Return the progress, in plain numbers. The zeros are in the model's own state."""
-        groups, saved = self._groups, self._saved_groups
+        groups, own = self._groups, None
+        if self._saved is not None:
+            return self._saved.written()
         if groups is not None and groups.saliency is not None:
             cut = groups.gone[groups.candidates].nonzero()[:, 0]
-            saved = {"saliency": groups.saliency.mean.tolist(), "cut": cut.tolist()}
-        return {"format": _FORMAT, "steps": self._steps, "groups": saved}
+            own = {"saliency": groups.saliency.mean.tolist(), "cut": cut.tolist()}
+        return State(self._steps, own).written()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a :meth:`state_dict`, in a Sparsifier that was built as that one was."""
-        steps, saved = _read(state)
-        if steps and (saved is None) == bool(self._grouped):
+        saved = read_state(state)
+        if saved.steps and (saved.groups is None) == bool(self._grouped):
             raise ValueError(
                 "Only one of this model and the saved one has layers with group_sparsity. Convert "
                 "it as the saved one was."
             )
-        before, self._steps = self._steps, steps
+        before = self._steps, self._asked
+        self._steps, self._asked = saved.steps, False
         try:
-            if self._groups is not None:
+            if self._groups is None:
+                self._saved = saved
+            else:
                 self._restore(self._groups, saved)
         except ValueError:
-            self._steps = before
+            self._steps, self._asked = before
             raise
-        self._saved_groups, self._asked = saved, False
-
-
-def _read(state: Mapping[str, Any]) -> tuple[int, dict[str, list[float]] | None]:
-    if not isinstance(state, Mapping) or state.get("format") != _FORMAT or "groups" not in state:
-        raise ValueError(
-            f"This is not a Sparsifier's state of format {_FORMAT}. Pass what its state_dict() "
-            "returned, and upgrade lbd-kernels if a later version wrote it."
-        )
-    try:
-        steps, saved = int(state["steps"]), state["groups"]
-        if saved is not None:
-            saved = {"saliency": [*map(float, saved["saliency"])], "cut": [*map(int, saved["cut"])]}
-            if not all(0 <= x < math.inf for x in saved["saliency"]) or not all(
-                0 <= place < len(saved["saliency"]) for place in saved["cut"]
-            ):
-                raise ValueError("a number is out of range")
-        if steps < 0:
-            raise ValueError("its steps are negative")
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
-        raise ValueError(
-            f"The Sparsifier's state is damaged ({error!r}). Pass all of its state_dict()."
-        ) from error
-    return steps, saved

@@ -16,14 +16,14 @@ class SingleWeights:
 
     def __init__(self, layers: Sequence[VariationalLayer]) -> None:
         self.layers, self.total = layers, sum(layer.weight.numel() for layer in layers)
-        self._masks: list[Tensor] = []
+        self.masks: list[Tensor] = []
 
     def recall(self) -> None:
-        self._masks = [(layer.weight != 0).to(layer.weight.dtype) for layer in self.layers]
+        self.masks = [(layer.weight != 0).to(layer.weight.dtype) for layer in self.layers]
 
     def hold(self) -> None:
         """Undo what the optimiser has done to cut weights."""
-        for layer, mask in zip(self.layers, self._masks, strict=False):
+        for layer, mask in zip(self.layers, self.masks, strict=False):
             layer.weight.mul_(mask)
 
     def cut_to(self, share: float) -> None:
@@ -34,9 +34,9 @@ class SingleWeights:
         stays = torch.zeros_like(flat, dtype=torch.bool)
         stays[flat.topk(max(round(share * self.total), 1), largest=False, sorted=False)[1]] = True
         stays &= flat < math.inf
-        self._masks = []
+        self.masks = []
         for layer, own in zip(self.layers, stays.split([x.numel() for x in noise]), strict=True):
             own = own.view(layer.weight.shape).to(layer.weight.device)
             layer.log_sigma2.masked_fill_(~own, QUIET)
-            self._masks.append(torch.empty_like(layer.weight).copy_(own))
+            self.masks.append(torch.empty_like(layer.weight).copy_(own))
         self.hold()

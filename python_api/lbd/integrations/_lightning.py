@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lbd._common.sharding import is_fsdp
@@ -15,6 +16,22 @@ from lbd.integrations._fsdp import keep_float32
 from lbd.integrations._steps import rate_logs
 
 _KEY, _SPARSIFIER_KEY = "lbd_rate_tuner", "lbd_sparsifier"
+
+
+def _forget_scores(trainer: Any) -> None:
+    """A larger model is no rival to those to come, for the best checkpoint or for early stopping."""
+
+    def worst(callback: Any) -> Tensor:
+        return torch.tensor(math.inf if callback.mode == "min" else -math.inf)
+
+    for stopper in trainer.early_stopping_callbacks:
+        stopper.wait_count, stopper.best_score = 0, worst(stopper)
+    for saver in trainer.checkpoint_callbacks:
+        if getattr(saver, "monitor", None) and getattr(saver, "best_model_score", None) is not None:
+            # The files stay listed, so that later ones replace them.
+            score = worst(saver).to(saver.best_model_score.device)
+            saver.best_k_models = dict.fromkeys(saver.best_k_models, score)
+            saver.kth_value, saver.best_model_score, saver.best_model_path = score, None, ""
 
 
 class LightningMixin:
@@ -48,7 +65,8 @@ class LightningMixin:
         """Return a :class:`lbd.Sparsifier`, as training starts.
 
         It is stepped with the first optimiser, and kept in checkpoints. Add
-        ``self.sparsifier.penalty()`` to the loss.
+        ``self.sparsifier.penalty()`` to the loss. ``ModelCheckpoint`` and ``EarlyStopping`` compare
+        only the scores from its last cut on.
         """
         return None
 
@@ -62,6 +80,8 @@ class LightningMixin:
 
     def _step_sparsifier(self: Any, *_: Any) -> None:
         self._sparsifier_is_due = False
+        if not self.sparsifier.at_size:
+            _forget_scores(self.trainer)
         self.sparsifier.step()
 
     def on_train_start(self: Any) -> None:

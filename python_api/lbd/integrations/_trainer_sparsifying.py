@@ -36,6 +36,9 @@ class Sparsifying(TrainerCallback):
             self.sparsifier.load_state_dict(saved)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self.sparsifier.at_size:
+            # A larger model is no rival to those to come, for the best one or for early stopping.
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         self.sparsifier.step()
 
     def save(self, folder: str) -> None:

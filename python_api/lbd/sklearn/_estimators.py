@@ -2,6 +2,7 @@
 
 import numbers
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from lbd.sklearn import _least_squares, _logistic
 from lbd.sklearn._features import Array, Features, standardise
 from lbd.sklearn._posterior import Posterior
 from lbd.sklearn._rows import check_weights, rows_to_fit
+from lbd.sklearn._wild_cells import fit_robustly
 
 _INPUT = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 
@@ -42,8 +44,9 @@ class _VDARD(BaseEstimator):
     def fit(self, X: Any, y: Any, *, sample_weight: Any = None) -> Any:
         """Fit to an array, a DataFrame or a sparse matrix. If this fails, nothing changes.
 
-        ``sample_weight`` counts the rows: one of weight 2 is evidence as two alike would be. A few
-        rows that each have a wildly outlying cell are left out, with a warning.
+        ``sample_weight`` counts the rows: one of weight 2 is evidence as two alike would be. Weights
+        whose mean is under 1 are scaled up to that. A wildly outlying cell is taken as unknown,
+        with a warning, if the data is fitted far better so. Its row still counts.
         """
         check_threshold(self.threshold)
         check_scalar(self.max_iter, "max_iter", numbers.Integral, min_val=1)
@@ -60,8 +63,18 @@ class _VDARD(BaseEstimator):
     def _fit(self, X: Any, y: Any, weights: Any, random_state: np.random.RandomState) -> None:
         raise NotImplementedError
 
-    def _report(self, posterior: Posterior) -> None:
-        self.n_iter_ = posterior.iterations
+    def _adopt(self, X: Any, fit: Callable[[Any], tuple[float, dict[str, Any]]]) -> None:
+        """``fit`` returns its loss, and the attributes to set with the posterior among them."""
+        attributes, doubted = fit_robustly(X, fit)
+        posterior: Posterior = attributes.pop("posterior")
+        vars(self).update(attributes, n_iter_=posterior.iterations)
+        if doubted:
+            warnings.warn(
+                f"The fit takes {sum(len(cells.rows) for cells in doubted)} of the cells as unknown, "
+                f"such as the largest in column {doubted[0].column}. They are far from the rest, and "
+                "the target does not follow them. Correct such cells before you predict from them.",
+                stacklevel=4,
+            )
         if not posterior.converged:
             warnings.warn(
                 f"{type(self).__name__} did not converge in max_iter={self.max_iter} iterations, "
@@ -155,15 +168,24 @@ class VDARDClassifier(ClassifierMixin, _VDARD):
                 f"contains only one class: {present[0] if present else None!r}, of rows with weight"
             )
         X, labels, counts = rows_to_fit(X, labels, counts)
-        features, mean, scale = _standardise(X, counts, np.float32)
-        rng = np.random.default_rng(random_state.randint(2**31 - 1, size=4))
-        classes = len(self.classes_)
-        fit = _logistic.fit(features, labels, counts, classes, rng, self.max_iter, self.tol)
-        self.log_alpha_ = np.ascontiguousarray(fit.log_alpha.T)
-        self.coef_ = np.where(self.log_alpha_ > self.threshold, 0.0, fit.weight.T / scale)
-        self.intercept_ = fit.bias - self.coef_ @ mean
-        self.feature_importances_ = np.abs(self.coef_).sum(0) * scale
-        self._report(fit)
+        seed, classes = random_state.randint(2**31 - 1, size=4), len(self.classes_)
+
+        def fit(X: Any) -> tuple[float, dict[str, Any]]:
+            features, mean, scale = _standardise(X, counts, np.float32)
+            rng = np.random.default_rng(seed)
+            own = _logistic.fit(features, labels, counts, classes, rng, self.max_iter, self.tol)
+            log_alpha = np.ascontiguousarray(own.log_alpha.T)
+            coef = np.where(log_alpha > self.threshold, 0.0, own.weight.T / scale)
+            logits = features.times((coef * scale).T.astype(np.float32)) + own.bias
+            return _logistic.cross_entropy(logits.T, labels, counts)[0], {
+                "posterior": own,
+                "log_alpha_": log_alpha,
+                "coef_": coef,
+                "intercept_": own.bias - coef @ mean,
+                "feature_importances_": np.abs(coef).sum(0) * scale,
+            }
+
+        self._adopt(X, fit)
 
     def decision_function(self, X: Any) -> Array:
         """Return the logits: ``(n_samples, n_classes)``, or ``(n_samples,)`` for two classes."""
@@ -233,20 +255,27 @@ class VDARDRegressor(RegressorMixin, _VDARD):
     def _fit(self, X: Any, y: Any, weights: Any, random_state: np.random.RandomState) -> None:
         X, y = validate_data(self, X, y, y_numeric=True, **_INPUT)
         X, y, counts = rows_to_fit(X, y.astype(np.float64), check_weights(weights, len(y)))
-        features, mean, scale = _standardise(X, counts, np.float64)
-        target, (centre,), (unit,) = _standardise(y[:, None], counts, np.float64)
-        fit, noise = _least_squares.fit(
-            features, target.times(np.ones(1)), counts, self.threshold, self.max_iter, self.tol
-        )
-        self.log_alpha_ = fit.log_alpha[:, 0]
-        self.coef_ = np.where(
-            self.log_alpha_ > self.threshold, 0.0, fit.weight[:, 0] * unit / scale
-        )
-        self.intercept_ = float(centre - self.coef_ @ mean)
-        self.noise_std_ = float(unit * np.sqrt(noise))
-        self.feature_importances_ = np.abs(self.coef_) * scale / unit
-        self._feature_mean, self._rows = mean, float(counts.sum())
-        self._report(fit)
+        column, (centre,), (unit,) = _standardise(y[:, None], counts, np.float64)
+        target, self._rows = column.times(np.ones(1)), float(counts.sum())
+
+        def fit(X: Any) -> tuple[float, dict[str, Any]]:
+            features, mean, scale = _standardise(X, counts, np.float64)
+            own, noise = _least_squares.fit(
+                features, target, counts, self.threshold, self.max_iter, self.tol
+            )
+            log_alpha = own.log_alpha[:, 0]
+            coef = np.where(log_alpha > self.threshold, 0.0, own.weight[:, 0] * unit / scale)
+            return self._rows * np.log(noise) / 2, {
+                "posterior": own,
+                "log_alpha_": log_alpha,
+                "coef_": coef,
+                "intercept_": float(centre - coef @ mean),
+                "noise_std_": float(unit * np.sqrt(noise)),
+                "feature_importances_": np.abs(coef) * scale / unit,
+                "_feature_mean": mean,
+            }
+
+        self._adopt(X, fit)
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
         """Return the predictions and, with ``return_std``, their standard deviations.

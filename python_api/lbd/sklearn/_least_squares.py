@@ -10,6 +10,7 @@ of ``alpha`` on each weight.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,8 @@ _WIDEST_GRAM = 1500  # Beyond this many features, conjugate gradients replace Ch
 # A feature is removed at once at this log_alpha, where its weight has shrunk a millionfold.
 _GONE = 14.0
 _LEAST_NOISE = 1e-12  # Of the target's variance. An exact fit would have no optimum.
+_FREE = -20.0  # The log_alpha of a weight that starts with no penalty.
+_MOST_PAIR_WORK = 1e11  # Multiplications, in the search for a pair of features.
 
 
 class _Ridge:
@@ -63,19 +66,75 @@ def _kl_slope(log_alpha: Array) -> Array:
     return -reference.kl_backward(torch.ones_like(log_sigma2), log_sigma2)[1].numpy()
 
 
+class _Fit(NamedTuple):
+    loss: float  # Minus the bound.
+    posterior: Posterior
+    noise: float
+
+
 def fit(
     features: Features, target: Array, counts: Array, threshold: float, max_iter: int, tol: float
 ) -> tuple[Posterior, float]:
     """Return the posterior and the noise's variance, for a standardised target.
 
-    Each row stands for ``counts`` of its kind. Each time that the weights settle,
-    those above the threshold leave and the rest are refitted.
+    Each row stands for ``counts`` of its kind. A heavy ridge loses, for good, a signal that lies in
+    the difference of similar features, and with few rows a light one fits the noise. So with few
+    rows it starts in several ways, and the bound chooses.
     """
     rows, width = float(counts.sum()), features.shape[1]
-    ridge, live = _Ridge(features, target, counts), np.arange(width)
-    # With rows to spare, start from least squares: a heavy ridge would lose, for good, a signal
-    # that lies in the difference of two similar features. Without, that start would fit the noise.
-    weights, log_alphas = np.zeros(width), np.full(width, -20.0 if rows > 2 * width else 0.0)
+
+    def starting(free: Array | slice) -> _Fit:
+        log_alphas = np.zeros(width)
+        log_alphas[free] = _FREE
+        return _descend(features, target, counts, log_alphas, threshold, max_iter, tol)
+
+    def better(old: _Fit, new: _Fit) -> _Fit:
+        """Among so many features, some pair fits any noise by a margin this large."""
+        return new if new.loss < old.loss - math.log(width**2) - 1 else old
+
+    if rows > 2 * width:
+        return starting(slice(None))[1:]
+    best = starting(slice(0))
+    if rows > width + 1:
+        best = better(best, starting(slice(None)))
+    while best.posterior.converged and width**2 * len(target) <= _MOST_PAIR_WORK:
+        kept = best.posterior.log_alpha[:, 0] <= threshold
+        residual = target - features.times(best.posterior.weight[:, 0] * kept)
+        pairs = [_best_pair(features, own, counts) for own in (residual, target)]
+        other = better(
+            starting(np.concatenate(pairs)), starting(np.r_[pairs[0], kept.nonzero()[0]])
+        )
+        if other is not better(best, other):
+            break
+        best = other
+    return best[1:]
+
+
+def _best_pair(features: Features, residual: Array, counts: Array) -> Array:
+    """Return the two features that explain most, beyond what they would if uncorrelated."""
+    shares, width = counts / counts.sum(), features.shape[1]
+    own, best = features.transpose_times(shares * residual), (0.0, 0, 0)
+    for block in np.array_split(np.arange(width), math.ceil(width / 256)):
+        columns = features.columns(block).times(np.eye(len(block)))
+        r, a, b = features.transpose_times(shares[:, None] * columns), own[:, None], own[block]
+        gain = (a * a + b * b - 2 * r * a * b) / np.maximum(1 - r * r, 1e-12) - (a * a + b * b)
+        i, j = np.unravel_index(gain.argmax(), gain.shape)
+        best = max(best, (float(gain[i, j]), int(i), int(block[j])))
+    return np.array(best[1:])
+
+
+def _descend(
+    features: Features,
+    target: Array,
+    counts: Array,
+    log_alphas: Array,
+    threshold: float,
+    max_iter: int,
+    tol: float,
+) -> _Fit:
+    """Each time that the weights settle, those above the threshold leave and the rest are refitted."""
+    rows, width = float(counts.sum()), features.shape[1]
+    ridge, live, weights = _Ridge(features, target, counts), np.arange(width), np.zeros(width)
     power = noise = max(float(counts * target @ target) / rows, _LEAST_NOISE)
     iteration, converged = 0, False
     while iteration < max_iter and not converged:
@@ -97,4 +156,6 @@ def fit(
             ridge.keep(np.flatnonzero(stays))
 
     posterior = Posterior(weights[:, None], log_alphas[:, None], np.zeros(1), iteration, converged)
-    return posterior, noise
+    log_sigma2 = torch.from_numpy(log_alphas[live])
+    kl = reference.kl_forward(torch.ones_like(log_sigma2), log_sigma2).sum().item()
+    return _Fit(rows * math.log(noise) / 2 + kl, posterior, noise)

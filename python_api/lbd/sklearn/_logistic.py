@@ -43,7 +43,7 @@ class Objective:
         variance = _tensor(x2.times(sigma2).T)
         form, sample = SampleForm(mean.numel(), *_HOST, torch.float32), torch.empty_like(mean)
         host_kernel(SAMPLE, form, False)(key, mean, variance, sample)
-        loss, by_mean = _cross_entropy(sample.numpy(), labels, counts)
+        loss, by_mean = cross_entropy(sample.numpy(), labels, counts)
         share = self.rows / len(labels)
         by_mean *= share
         host_kernel(SAMPLE, form, True)(key, _tensor(by_mean), variance, sample)
@@ -60,7 +60,7 @@ def _tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(array, np.float32))
 
 
-def _cross_entropy(logits: Array, labels: Array, counts: Array) -> tuple[float, Array]:
+def cross_entropy(logits: Array, labels: Array, counts: Array) -> tuple[float, Array]:
     """Return the summed loss of ``(outputs, rows)`` logits, and its gradient."""
     binary = len(logits) == 1
     if binary:
