@@ -180,6 +180,19 @@ def test_a_fixed_order_of_units_is_noticed_though_no_output_shows_it():
     same(small, model, 1e4 * torch.randn(9, 4))
 
 
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16])
+def test_rounding_in_16_bits_hides_no_wrong_cut(kind):
+    def forward(m, x):
+        h = m.a(x)
+        h.detach().add_(0.01)  # Through an alias, which the pruner does not follow.
+        return m.c(m.b(h))
+
+    model = Net(forward, a=half_dead(4, 8), b=half_dead(8, 6), c=linear(6, 2, False)).to(kind)
+    small, _ = lbd.prune(model, example_inputs=torch.randn(3, 4).to(kind))
+    assert (small.a.out_features, small.b.out_features, small.c.bias.dtype) == (8, 3, kind)
+    assert {p.dtype for p in small.parameters()} == {kind}
+
+
 @pytest.mark.parametrize("example", [None, torch.ones(2, 4)])
 def test_a_decoder_that_reads_the_weight_itself_is_refused(example):
     model = Net(lambda m, x: F.linear(m.a(x).relu(), m.a.weight.t()), a=half_dead(4, 8))
@@ -241,7 +254,8 @@ def test_generate_works_with_every_cache(name, tmp_path):
     assert left == [2 * width * 16] * 2
     assert "as many heads in every block" in str(report)
     lbd.save_pruned(small, tmp_path / "file")
-    assert b"lbd" not in (stream := pickle.dumps(small))
+    stream = pickle.dumps(small)
+    assert b"lbd" not in stream
     options = {"max_new_tokens": 4, "eos_token_id": -1, "do_sample": False}
     expected = model.generate(ids, **options)
     for own in small, pickle.loads(stream), lbd.load_pruned(build(name), tmp_path / "file"):
@@ -250,7 +264,7 @@ def test_generate_works_with_every_cache(name, tmp_path):
             {"cache_implementation": "dynamic"},
             {"cache_implementation": "static"},
             {"cache_implementation": "static", "prefill_chunk_size": 2},
-            {"past_key_values": hf.StaticCache(own.config, 12)},
+            {"cache": hf.StaticCache(own.config, 12)},
         ):
             assert torch.equal(own.generate(ids, **options, **cache), expected)
     if name == "Llama":

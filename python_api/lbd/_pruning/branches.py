@@ -1,6 +1,7 @@
 """Code that a run has not shown, and the units that it could use."""
 
 import dis
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common.modules import name_in
-from lbd._pruning.functions import tensors_in
 
 
 class Branches:
@@ -49,9 +49,7 @@ class Branches:
 
     def read_in_python(self, caller: FrameType) -> None:
         """The running module has turned a tensor into a number. A test that only raises is safe."""
-        later = (
-            i.opname for i in dis.get_instructions(caller.f_code) if i.offset >= caller.f_lasti
-        )
+        later = [i.opname for i in dis.Bytecode(caller.f_code) if i.offset >= caller.f_lasti]
         turns = [op for op in later if "JUMP" in op or "RETURN" in op or "RAISE" in op]
         if turns[1:2] != ["RAISE_VARARGS"] or "_IF_" not in turns[0]:
             where = name_in(self._model, self._stack[-1])
@@ -72,12 +70,11 @@ class Branches:
                         if type(above) is not nn.Sequential:
                             self._doubts.setdefault(above, why)
         for module, why in self._doubts.items():
-            if held := {id(x): x.flatten() for x in tensors_in(self._held[module])}:
-                yield torch.cat([*held.values()]), why
+            yield from ((labels, why) for labels in self._held[module])
 
 
 def attributes_read(module: nn.Module) -> set[str]:
-    """Return the attributes whose values a module's forward, or a method that it names, may read."""
+    """Return the attributes that a module's forward, or a method that it names, may read."""
     found: set[str] = set()
     todo, seen = [getattr(module.forward, "__func__", None)], set[object]()
     while todo:
@@ -86,8 +83,7 @@ def attributes_read(module: nn.Module) -> set[str]:
             seen.add(code)
             todo += [code.__code__, getattr(code, "__wrapped__", None)]
         elif isinstance(code, CodeType):
-            steps = [*dis.get_instructions(code)]
-            for step, after in zip(steps, steps[1:], strict=False):
+            for step, after in itertools.pairwise(dis.get_instructions(code)):
                 if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                     if after.argval not in ("device", "dtype"):
                         found.add(step.argval)

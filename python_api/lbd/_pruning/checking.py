@@ -1,10 +1,13 @@
 """Whether another model gives a model's outputs, element by element."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from lbd._common.modules import NARROW
 from lbd._pruning.running import Example, rounding
 
 _MARGIN = 8  # On the largest of a few draws of an element's rounding error.
@@ -58,3 +61,26 @@ class Expected:
         except Exception:  # The model's own code may raise anything at a new width.
             return False
         return run.numbers == self.run.numbers and self.has_outputs(run.outputs)
+
+
+@contextmanager
+def in_float32(model: nn.Module, expected: list[Expected]) -> Iterator[list[Expected]]:
+    """Widen a 16-bit model for a while, if it runs so. Its rounding would hide a wrong cut."""
+
+    def widened(x: Tensor) -> Tensor:
+        return x.float() if x.dtype in NARROW else x
+
+    def tensors() -> list[tuple[str, Tensor]]:
+        return [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+
+    dtypes = {name: x.dtype for name, x in tensors()}
+    dtypes = {n.removesuffix("weight") + "bias": own for n, own in dtypes.items()} | dtypes
+    wide = [own.example.map(widened) for own in expected if {*NARROW} & {*dtypes.values()}]
+    for _, x in tensors():
+        x.data = widened(x.data)
+    if runs := wide and all(example.suits(model) for example in wide):
+        yield [Expected(model, example) for example in wide]
+    for name, x in tensors():  # A cut may have added a bias.
+        x.data = x.data.to(dtypes[name])
+    if not runs:
+        yield expected

@@ -19,13 +19,16 @@ from lbd._common.libraries import generators, is_transposed_linear
 from lbd._pruning import functions
 from lbd._pruning.branches import Branches
 from lbd._pruning.functions import mapped, tensors_in
-from lbd._pruning.surgery import is_product, is_table
+from lbd._pruning.surgery import is_table, products
 from lbd._pruning.units import FIXED, Product, Units
 
 
 class Known(NamedTuple):
     labels: Tensor
     constants: Tensor
+
+
+_UNKNOWN = Known(torch.tensor(FIXED, device="cpu"), torch.tensor(math.nan, device="cpu"))
 
 
 def _compact(x: Tensor) -> Tensor:
@@ -44,8 +47,7 @@ def _along(vector: Tensor, dim: int, rank: int) -> Tensor:
 
 def _shared(a: Tensor, b: Tensor) -> Tensor:
     """Return ``a`` where ``b`` agrees. A kernel may round its last few elements differently."""
-    eps = torch.finfo(a.dtype).eps
-    return a.where(a.isclose(b.to(a.dtype), rtol=max(2 * eps, 1e-5), atol=0), math.nan)
+    return a.where(a.isclose(b.to(a), max(2 * torch.finfo(a.dtype).eps, 1e-5), 0), math.nan)
 
 
 def _steady(constants: Tensor, dims: Iterable[int]) -> Tensor:
@@ -69,11 +71,7 @@ class Flow(TorchFunctionMode):
         self._buffers = dict(model.named_buffers(remove_duplicate=False))
         self._misused: dict[int, str] = {}
         self._branches = Branches(model, self._labels_in)
-        self._layers = {
-            (id(weight), is_table(module)): module
-            for module in model.modules()
-            if is_product(module) and (weight := module._parameters.get("weight")) is not None
-        }
+        self._layers = {(id(m.weight), is_table(m)): m for m in products(model).values()}
         self._weights = {weight for weight, _ in self._layers}
         self._vectors = {
             id(x)
@@ -129,14 +127,10 @@ class Flow(TorchFunctionMode):
         """Return them in the tensor's own shape and type, to run a function on."""
         if not x.is_floating_point():
             return x
-        known = self._find(x)
-        return (
-            torch.full_like(x, math.nan) if known is None else torch.empty_like(x).copy_(known[1])
-        )
+        return torch.empty_like(x).copy_((self._find(x) or _UNKNOWN).constants)
 
     def _labels(self, x: Tensor) -> Tensor:
-        known = self._find(x)
-        return (torch.full((), FIXED, device="cpu") if known is None else known[0]).expand(x.shape)
+        return (self._find(x) or _UNKNOWN).labels.expand(x.shape)
 
     def _mix(self, labels: Tensor, dims: Iterable[int], name: str) -> Tensor:
         """Join the labels along these dimensions, and return them without those."""
@@ -155,10 +149,8 @@ class Flow(TorchFunctionMode):
             labels = torch.maximum(labels, other)
         for x, own in operands:
             if own is None:
-                dims = range(-min(x.dim(), labels.dim()), 0)
-                labels = self._mix(
-                    labels, [d for d in dims if x.shape[d] > 1 and x.stride(d)], name
-                )
+                dims = [d for d in range(-min(x.dim(), labels.dim()), 0) if x.shape[d] > 1]
+                labels = self._mix(labels, filter(x.stride, dims), name)
         return labels
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -200,13 +192,13 @@ class Flow(TorchFunctionMode):
             return False
         weight = self._aliases.get(weight, weight)
         layer = self._layers.get((id(weight), name in functions.TABLES))
-        if layer is None or not weight.numel() or getattr(layer, "max_norm", None) is not None:
+        if layer is None or getattr(layer, "max_norm", None) is not None:
             return False
         if is_table(layer):
-            rows = self.units.axis(weight, 1)
-            self.units.products.setdefault(layer, Product(layer, rows, None))
             for labels in self._labels_in([args, kwargs]):
                 self.units.pin(labels, f"they reach {name}(), which may need them all")
+            rows = self.units.axis(weight, 1)
+            self.units.products.setdefault(layer, Product(layer, rows, None))
             self._set(y, rows.labels, _only_zeros(weight.any(0).to(y.dtype)))
             return True
         flipped, rank = is_transposed_linear(layer), y.dim()
@@ -218,7 +210,7 @@ class Flow(TorchFunctionMode):
         product = self.units.products.setdefault(layer, Product(layer, rows, columns))
         product.positions += self._counted * y.numel() // len(rows.labels)
         labels, known = _along(rows.labels, channel, rank), self._find(x)
-        inputs = torch.full((), FIXED, device="cpu") if known is None else known.labels
+        inputs = (known or _UNKNOWN).labels
         if columns is not None:
             self.units.join(_along(columns.labels, channel, rank), inputs)
             self._note_constants(product, x, channel)
@@ -239,11 +231,9 @@ class Flow(TorchFunctionMode):
         return True
 
     def _note_constants(self, product: Product, x: Tensor, channel: int) -> None:
-        known, layer = self._find(x), product.layer
-        found = torch.full((), math.nan, device=x.device)
-        if known is not None:
-            found = _steady(known.constants, (d for d in range(x.dim()) if d != channel % x.dim()))
-        found = found.flatten().expand(x.shape[channel])
+        known, layer = self._find(x) or _UNKNOWN, product.layer
+        others = (d for d in range(known.constants.dim()) if d != channel % x.dim())
+        found = _steady(known.constants, others).flatten().expand(x.shape[channel]).to(x.device)
         padding = getattr(layer, "_reversed_padding_repeated_twice", ())
         # With zero padding, a constant channel differs at the border.
         if any(padding) and layer.padding_mode == "zeros":
@@ -272,9 +262,8 @@ class Flow(TorchFunctionMode):
         if name == "glu":
             call = self.__torch_function__
             value, gate = call(torch.chunk, (), (x, 2, *args[1:]), kwargs)
-            self._known[y] = self._known[
-                call(torch.mul, (), (value, call(torch.sigmoid, (), [gate])))
-            ]
+            gate = call(torch.sigmoid, (), [gate])
+            self._known[y] = self._known[call(torch.mul, (), (value, gate))]
             return True
         if name in ("batch_norm", "prelu"):
             for vector in tensors_in([args[1:], kwargs]):
@@ -288,7 +277,8 @@ class Flow(TorchFunctionMode):
 
     def _gather(self, func: Any, name: str, args: Any, kwargs: Any, y: Tensor) -> bool:
         """Follow a function that combines the elements along some dimensions."""
-        x, (labels, constants), dims = args[0], self._known[args[0]], None
+        x, (labels, constants) = args[0], self._known[args[0]]
+        dims: Any = None
         if name == "batch_norm":
             dims = 0, *range(2, x.dim())
         elif "_pool" in name and name in functions.SPATIAL:

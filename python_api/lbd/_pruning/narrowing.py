@@ -13,8 +13,8 @@ from lbd._pruning.checking import Expected
 from lbd._pruning.units import Product, Units
 
 _FIXED_IN_CODE = (
-    "the model's code depends on their number or their places. Have it use -1 in a reshape, or keep "
-    "the width in an attribute that nothing else uses"
+    "the model's code depends on their number or their places. Have it use -1 in a reshape, or "
+    "keep the width in an attribute that nothing else uses"
 )
 _UNEVEN = "equal_widths keeps it as wide as the block that has no dead unit"
 _CACHED = "generate's caches need as many heads in every block, and another has no dead one"
@@ -75,12 +75,10 @@ def _still_apart(before: Units, going: Tensor, after: Units) -> bool:
 class _Blocks:
     """Families that lose as many units each. A family shares layers, as one block's heads do."""
 
-    def __init__(
-        self, model: nn.Module, units: Units, families: list[Tensor], dead: Tensor
-    ) -> None:
-        members = torch.zeros_like(dead).index_fill(0, torch.cat(families), True)
-        self.size, self.heads = len(families[0]), units.are_heads(families[0])
-        self.dead = [family[dead[family]] for family in families]
+    def __init__(self, model: nn.Module, units: Units, sets: list[Tensor], dead: Tensor) -> None:
+        members = torch.zeros_like(dead).index_fill(0, torch.cat(sets), True)
+        self.size, self.heads = len(sets[0]), units.are_heads(sets[0])
+        self.dead = [family[dead[family]] for family in sets]
         self.count = min(map(len, self.dead))  # How many of each are to go.
         self.layers = {m for m, own in units.products.items() if members[own.rows.labels].any()}
         parents = [m for m in model.modules() if not self.layers.isdisjoint(m.children())]
@@ -96,12 +94,9 @@ class Narrower:
     def __init__(self, model: nn.Module, expected: Sequence[Expected], equal_widths: bool) -> None:
         self._model, self._expected, self._equal = model, expected, equal_widths
         self._owner: Any = next(filter(is_pretrained, model.modules()), None)
-        self._units = self._survey()
+        self._units = units = self._survey()
         self._refused: dict[nn.Module, str] = {}
-        # Of each layer's outputs.
-        self.survivors = {
-            m: torch.arange(len(p.rows.labels)) for m, p in self._units.products.items()
-        }
+        self.survivors = {m: torch.arange(len(p.rows.labels)) for m, p in units.products.items()}
 
     def _survey(self) -> Units:
         first, *others = (own.example for own in self._expected)
@@ -113,7 +108,7 @@ class Narrower:
         going = torch.zeros_like(units.free)
         going[torch.cat([dead[: blocks.count] for blocks in plan for dead in blocks.dead])] = True
         _cut(self._model, units, going)
-        for (module, name), own in {place: own for own in plan for place in own.attributes}.items():
+        for (module, name), own in {place: b for b in plan for place in b.attributes}.items():
             setattr(module, name, getattr(module, name) // own.size * (own.size - own.count))
         holds = all(own.is_met_by(self._model) for own in self._expected)
         if holds and keep:
@@ -133,7 +128,8 @@ class Narrower:
 
     def _choose(self, blocks: _Blocks) -> bool:
         """Find the attributes with which these blocks alone can be cut."""
-        for blocks.attributes in blocks.choices:
+        for attributes in blocks.choices:
+            blocks.attributes = attributes
             if self._attempt([blocks], keep=False):
                 return True
         return self._refuse(blocks, _FIXED_IN_CODE)
@@ -150,11 +146,11 @@ class Narrower:
         return [b for b in every if b.count or self._refuse(b, _UNEVEN if self._equal else _CACHED)]
 
     def _cut_equally(self, blocks: _Blocks) -> None:
-        # A config may allow only some numbers of heads.
-        for blocks.count in range(blocks.count, 0, -1)[: None if blocks.heads else 1]:
-            if self._edits(blocks) and self._choose(blocks) and self._attempt([blocks]):
+        while not (self._edits(blocks) and self._choose(blocks) and self._attempt([blocks])):
+            blocks.count -= 1  # A config may allow only some numbers of heads.
+            if not (blocks.heads and blocks.count):
+                self._refuse(blocks, _NO_CONFIG)
                 return
-        self._refuse(blocks, _NO_CONFIG)
 
     @torch.no_grad()
     def narrow(self) -> None:
@@ -162,12 +158,10 @@ class Narrower:
         while todo := self._to_do():
             if self._equal:
                 self._cut_equally(todo[0])
-            elif not self._attempt(todo) and (todo := [*filter(self._choose, todo)]):
-                while not self._attempt(todo):
-                    if len(todo) == 1:
-                        self._refuse(todo[0], _FIXED_IN_CODE)
-                        break
-                    todo = todo[: len(todo) // 2]
+            elif not self._attempt(todo):
+                todo = [*filter(self._choose, todo)]
+                if todo and not self._attempt(todo) and not self._attempt(todo[:1]):
+                    self._refuse(todo[0], _FIXED_IN_CODE)
 
     def reason(self, layer: nn.Module) -> str | None:
         """Return why no more of a layer's outputs could go."""

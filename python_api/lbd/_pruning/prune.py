@@ -10,12 +10,13 @@ from lbd._common.modules import name_in
 from lbd._layers.variational import VariationalLayer, check_threshold, variational_layers
 from lbd._pruning import surgery, variants
 from lbd._pruning.branches import attributes_read
-from lbd._pruning.checking import Expected
+from lbd._pruning.checking import Expected, in_float32
 from lbd._pruning.guessing import guess
 from lbd._pruning.narrowing import Narrower
 from lbd._pruning.report import LayerReport, PruneReport
 from lbd._pruning.running import Example
 from lbd._pruning.stock import stock_copy
+from lbd._sparsifying.size import check_size
 
 _NO_RUN = "prune needs example_inputs to narrow this model"
 
@@ -101,64 +102,44 @@ def prune(
     """
     layers, threshold = _check("prune", model, threshold)
     if threshold is None:
-        _check_size(layers)
-    if equal_widths and (example_inputs is None or not any(map(is_pretrained, model.modules()))):
+        check_size(layers)
+    pretrained = any(map(is_pretrained, model.modules()))
+    if equal_widths and (example_inputs is None or not pretrained):
         raise ValueError(
             "equal_widths is for a Hugging Face model, with example_inputs. Pass those, or leave "
             "it out."
         )
     with torch.inference_mode(False):  # So that the copy can be trained.
         small = stock_copy(model, threshold)
-        shapes = {name: tuple(layer.weight.shape) for name, layer in _layers(small).items()}
+        shapes = {name: tuple(m.weight.shape) for name, m in surgery.products(small).items()}
         parameters = sum(p.numel() for p in small.parameters())
-        pretrained = any(map(is_pretrained, model.modules()))
         if example_inputs is not None:
             examples = Example.every(example_inputs)
         else:
             dummy = Example.of(getattr(small, "dummy_inputs", ()))
             examples = [dummy] if pretrained and dummy.suits(small) else guess(small)
-        expected = _expected(model, small, examples, threshold)
-        narrower = None
-        if any(
-            x.is_floating_point() and x.isfinite().any() for e in expected for x in e.run.outputs
-        ):
-            if example_inputs is not None or not pretrained:
-                (narrower := Narrower(small, expected, equal_widths)).narrow()
-                size_caches_lazily(small)
-        elif example_inputs is not None:
+        expected, narrower = _expected(model, small, examples, threshold), None
+        outputs = [x for own in expected for x in own.run.outputs if x.is_floating_point()]
+        checkable = any(x.isfinite().any() for x in outputs)
+        if not checkable and example_inputs is not None:
             raise ValueError(
                 "On example_inputs the model returns no finite floating-point tensor, so a cut "
                 "could not be checked. Pass real inputs, to the module that gives the logits."
             )
-    reports = {name: _report(m, shapes[name], narrower) for name, m in _layers(small).items()}
+        if checkable and (example_inputs is not None or not pretrained):
+            with in_float32(small, expected) as expected:
+                (narrower := Narrower(small, expected, equal_widths)).narrow()
+            size_caches_lazily(small)
+    reports = {n: _report(m, shapes[n], narrower) for n, m in surgery.products(small).items()}
     after = sum(p.numel() for p in small.parameters())
     advice = _advice(reports, narrower is not None, pretrained and not equal_widths)
     return small, PruneReport(reports, parameters, after, advice)
 
 
-def _check_size(layers: list[VariationalLayer]) -> None:
-    own = [layer for layer in layers if layer._share_to_keep is not None]
-    total = sum(layer.weight.numel() for layer in own)
-    kept = sum(layer._kept() for layer in own)
-    asked = sum((layer._share_to_keep or 0) * layer.weight.numel() for layer in own)
-    if kept > 1.02 * asked:
-        raise ValueError(
-            f"The Sparsifier was to keep {asked / total:.3g} of the weights, but this model has "
-            f"{kept / total:.3g}. Train until sparsifier.at_size, and take no checkpoint from "
-            "before then. Give an average of the weights to sparsifier.cut. To prune the model as "
-            "it is, pass threshold=5."
-        )
-
-
-def _layers(model: nn.Module) -> dict[str, Any]:
-    layers: dict[str, Any] = {n: m for n, m in model.named_modules() if surgery.is_product(m)}
-    return {n: m for n, m in layers.items() if "weight" in m._parameters and m.weight.numel()}
-
-
 def _expected(
     model: nn.Module, stock: nn.Module, examples: list[Example], threshold: float | None
 ) -> list[Expected]:
-    """Return the stock copy's outputs on the examples and their variants, if they are the model's."""
+    """Return the copy's outputs on the examples and their variants, if they are the model's."""
     every = list(examples)
     for example in examples:
         try:
@@ -177,14 +158,13 @@ def _expected(
             "weight without calling the layer. Leave that layer out of convert, with exclude."
         )
     for module in () if examples else model.modules():
-        below = [m for m in variational_layers(module) if m is not module]
-        changed = any(m._kept(threshold) < m.weight.count_nonzero() for m in below)
-        if changed and not type(module).__module__.startswith("torch.nn."):
-            if "weight" in attributes_read(module):
-                raise ValueError(
-                    f"{name_in(model, module)} reads a weight without calling its layer, and so "
-                    "may miss the threshold. Pass example_inputs, so that prune can check that."
-                )
+        known = type(module).__module__.startswith(("torch.nn.", "lbd."))
+        pruned = (m._kept(threshold) < m.weight.count_nonzero() for m in variational_layers(module))
+        if not known and "weight" in attributes_read(module) and any(pruned):
+            raise ValueError(
+                f"{name_in(model, module)} reads a weight without calling its layer, and so may "
+                "miss the threshold. Pass example_inputs, so that prune can check that."
+            )
     return expected
 
 

@@ -79,20 +79,10 @@ class Example(NamedTuple):
     def map(self, function: Any) -> "Example":
         return Example(mapped(function, self.args), mapped(function, self.kwargs), self.invented)
 
-    def _copied(self) -> "Example":
-        """A model may overwrite its input."""
-        return self.map(lambda x: x.detach().clone())
-
-    def run(
-        self,
-        model: nn.Module,
-        threshold: float | None = None,
-        jitter: torch.Generator | None = None,
-    ) -> Run:
-        args, kwargs, _ = self._copied()
+    def run(self, model: nn.Module, threshold: float | None = None, jitter: Any = None) -> Run:
+        args, kwargs, _ = self.map(Tensor.clone)  # A model may overwrite its input.
         with _serving(model, threshold), Run(jitter) as run:
-            outputs = model(*args, **kwargs)
-        run.outputs = [*tensors_in(outputs, objects=True)]
+            run.outputs = [*tensors_in(model(*args, **kwargs), objects=True)]
         return run
 
     def suits(self, model: nn.Module) -> bool:
@@ -107,10 +97,10 @@ class Example(NamedTuple):
         for example in (self, *others):
             # With no threshold, a variational layer uses its own weight and not a copy.
             with _serving(model, math.inf):
-                flow.call(*example._copied(), counted=example is self)
+                flow.call(*example.map(Tensor.clone), counted=example is self)
                 if example is self:
                     with suppress(Exception):  # A second call shows what the first has stored.
-                        flow.call(*example._copied(), counted=False)
+                        flow.call(*example.map(Tensor.clone), counted=False)
         return flow.finish()
 
 

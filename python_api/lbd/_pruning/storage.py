@@ -97,12 +97,9 @@ def _narrow_to(model: nn.Module, state: dict[str, Any]) -> None:
                 fits = name == "bias" and is_product(module) and saved.dim() == 1
             else:
                 is_weight = is_product(module) and saved.shape[2:] == own.shape[2:]
+                smaller = saved.shape != own.shape and all(map(int.__le__, saved.shape, own.shape))
                 fits = (is_weight or own.numel() in own.shape) and saved.dim() == own.dim()
-                fits = (
-                    fits
-                    and saved.shape != own.shape
-                    and all(map(int.__le__, saved.shape, own.shape))
-                )
+                fits = fits and smaller
             if fits:
                 surgery.replace(module, name, saved)
 

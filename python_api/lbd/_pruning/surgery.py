@@ -18,12 +18,16 @@ def is_product(module: nn.Module) -> bool:
     return isinstance(module, kinds) or is_table(module) or is_transposed_linear(module)
 
 
+def products(model: nn.Module) -> dict[str, Any]:
+    """Return the layers that have a weight of their own, by name."""
+    layers: dict[str, Any] = {n: m for n, m in model.named_modules() if is_product(m)}
+    return {n: m for n, m in layers.items() if "weight" in m._parameters and m.weight.numel()}
+
+
 def replace(module: nn.Module, name: str, value: Tensor) -> None:
     """Give a module a new tensor, of any size. The old one may be tied, so it stays as it is."""
     if name in module._parameters:
-        old = module._parameters[name]
-        old = module._parameters["weight"] if old is None else old  # For a bias that is new.
-        assert old is not None
+        old: Any = module.weight if getattr(module, name) is None else getattr(module, name)
         value = nn.Parameter(in_format_of(old, value), old.requires_grad)
     _assign(module, name, value)
 
@@ -49,19 +53,12 @@ def _assign(module: Any, name: str, value: Tensor) -> None:
 
 def replace_everywhere(model: nn.Module, new: dict[int, Tensor]) -> None:
     """Put each new tensor wherever the one of that id is, so that ties last."""
-    placed: dict[int, Tensor] = {}
-    places = [
-        (module, name, old)
-        for module in model.modules()
-        for name, old in (module._parameters | module._buffers).items()
-        if old is not None and id(old) in new
-    ]
+    places = [(m, *own) for m in model.modules() for own in (m._parameters | m._buffers).items()]
     for module, name, old in places:
-        if id(old) not in placed:
-            value = in_format_of(old, new[id(old)])
-            is_parameter = isinstance(old, nn.Parameter)
-            placed[id(old)] = nn.Parameter(value, old.requires_grad) if is_parameter else value
-        _assign(module, name, placed[id(old)])
+        if old is not None and (value := new.get(id(old))) is not None:
+            if isinstance(old, nn.Parameter) and not isinstance(value, nn.Parameter):
+                value = new[id(old)] = nn.Parameter(in_format_of(old, value), old.requires_grad)
+            _assign(module, name, value)
 
 
 def rows_first(layer: Any) -> Tensor:

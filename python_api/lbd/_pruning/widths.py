@@ -3,7 +3,6 @@
 import copy
 import itertools
 import re
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,11 +26,7 @@ def stored(module: nn.Module) -> dict[str, int]:
 
 
 def choices(
-    parents: Iterable[nn.Module],
-    above: Iterable[nn.Module],
-    units: int,
-    widths: set[int],
-    heads: bool,
+    parents: list[nn.Module], above: list[nn.Module], units: int, widths: set[int], heads: bool
 ) -> list[list[tuple[nn.Module, str]]]:
     """Return sets of attributes that may have to shrink with some units, the likeliest first.
 
@@ -62,10 +57,6 @@ def config_edits(config: Any, before: int, after: int, heads: bool) -> dict[str,
     return {name: n // before * after for name, n in counts.items()}
 
 
-def _shapes(model: nn.Module) -> Iterator[tuple[str, torch.Size]]:
-    return ((name, x.shape) for name, x in model.state_dict().items())
-
-
 def edit_config(model: Any, edits: dict[str, int]) -> bool:
     """Make the edits only if the config then builds a model of this one's shapes."""
     config = copy.deepcopy(model.config)
@@ -75,6 +66,7 @@ def edit_config(model: Any, edits: dict[str, int]) -> bool:
             built = type(model)(type(config).from_dict(config.to_dict()))
     except Exception:  # A config checks its own fields, and raises what it likes.
         return False
-    if fits := dict(_shapes(built)) == dict(_shapes(model)):
+    new, own = ({name: x.shape for name, x in m.state_dict().items()} for m in (built, model))
+    if fits := new == own:
         model.config.update(edits)
     return fits

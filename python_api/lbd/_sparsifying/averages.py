@@ -17,7 +17,7 @@ _FEWEST, _MOST = 8, 64  # Weights to judge a copy by.
 
 def counterparts(model: nn.Module, other: nn.Module, layers: Sequence[Any]) -> dict[Any, Any]:
     """Return each layer's twin in another model, or nothing. Either model may have a wrapper."""
-    names = {module: name.split(".") if name else [] for name, module in model.named_modules()}
+    names: dict[nn.Module, list[str]] = {m: name.split(".") for name, m in model.named_modules()}
     for start in range(min(len(names[layer]) for layer in layers) + 1):
         for root in other.modules():
             try:
@@ -49,7 +49,7 @@ class Averages:
                     yield weight, places, weight.flatten()[places].double()
 
     def look(self) -> None:
-        """A copy is an average if, since the last look, its cut weights all shrank by one factor."""
+        """A copy is an average if its cut weights all shrink by one factor between looks."""
         for other in {*copies.get(self._layers[0], ())} - {*self.found}:
             if (sample := self._samples.get(other)) is not None:
                 weight, places, before = sample

@@ -19,7 +19,7 @@ _KEY, _SPARSIFIER_KEY = "lbd_rate_tuner", "lbd_sparsifier"
 
 
 def _forget_scores(trainer: Any) -> None:
-    """A larger model is no rival to those to come, for the best checkpoint or for early stopping."""
+    """A larger model is no rival to those to come, as the best one or for early stopping."""
 
     def worst(callback: Any) -> Tensor:
         return torch.tensor(math.inf if callback.mode == "min" else -math.inf)

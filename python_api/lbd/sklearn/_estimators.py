@@ -44,9 +44,9 @@ class _VDARD(BaseEstimator):
     def fit(self, X: Any, y: Any, *, sample_weight: Any = None) -> Any:
         """Fit to an array, a DataFrame or a sparse matrix. If this fails, nothing changes.
 
-        ``sample_weight`` counts the rows: one of weight 2 is evidence as two alike would be. Weights
-        whose mean is under 1 are scaled up to that. A wildly outlying cell is taken as unknown,
-        with a warning, if the data is fitted far better so. Its row still counts.
+        ``sample_weight`` counts the rows: one of weight 2 is evidence as two alike would be.
+        Weights whose mean is under 1 are scaled up to that. A wildly outlying cell is taken as
+        unknown, with a warning, if the data is fitted far better so. Its row still counts.
         """
         check_threshold(self.threshold)
         check_scalar(self.max_iter, "max_iter", numbers.Integral, min_val=1)
@@ -67,12 +67,13 @@ class _VDARD(BaseEstimator):
         """``fit`` returns its loss, and the attributes to set with the posterior among them."""
         attributes, doubted = fit_robustly(X, fit)
         posterior: Posterior = attributes.pop("posterior")
-        vars(self).update(attributes, n_iter_=posterior.iterations)
+        self.__dict__.update(attributes, n_iter_=posterior.iterations)
         if doubted:
             warnings.warn(
-                f"The fit takes {sum(len(cells.rows) for cells in doubted)} of the cells as unknown, "
-                f"such as the largest in column {doubted[0].column}. They are far from the rest, and "
-                "the target does not follow them. Correct such cells before you predict from them.",
+                f"The fit takes {sum(len(cells.rows) for cells in doubted)} of the cells as "
+                f"unknown, such as the most extreme in column {doubted[0].column}. They are far "
+                "from the rest, and the target does not follow them. Correct any such cells in "
+                "the rows that you predict from.",
                 stacklevel=4,
             )
         if not posterior.converged:

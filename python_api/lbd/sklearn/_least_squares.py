@@ -132,7 +132,7 @@ def _descend(
     max_iter: int,
     tol: float,
 ) -> _Fit:
-    """Each time that the weights settle, those above the threshold leave and the rest are refitted."""
+    """When the weights settle, those above the threshold leave and the rest are refitted."""
     rows, width = float(counts.sum()), features.shape[1]
     ridge, live, weights = _Ridge(features, target, counts), np.arange(width), np.zeros(width)
     power = noise = max(float(counts * target @ target) / rows, _LEAST_NOISE)
