@@ -200,6 +200,21 @@ def test_a_decoder_that_reads_the_weight_itself_is_refused(example):
         lbd.prune(model, example_inputs=example)
 
 
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|[Ss]parse)")
+def test_a_scripted_module_and_a_sparse_input_spoil_nothing_else():
+    def forward(m, inputs):
+        graph, x = inputs
+        return m.b(m.a(m.scripted(graph @ x)))
+
+    scripted = torch.jit.script(nn.Linear(4, 4))
+    inner = nn.Sequential(half_dead(2, 8), linear(8, 2))
+    model = Net(forward, scripted=scripted, a=nn.Linear(4, 2), b=Net(lambda m, x: m.a(x), a=inner))
+    inputs = [torch.eye(5).to_sparse(), torch.randn(5, 4)]
+    small, _ = lbd.prune(model, example_inputs=inputs)
+    same(small, model, inputs)
+    assert small.b.a[0].out_features == 4
+
+
 GATES = {
     "GLU": lambda m, h: F.glu(h),
     "split": lambda m, h: torch.mul(*h.split(m.hidden, -1)),

@@ -58,8 +58,8 @@ def test_it_narrows_with_equal_outputs_and_reloads(name, tmp_path):
         own = [layer for path, layer in report.layers.items() if path.endswith(end)]
         assert own, list(report.layers)
         assert all(layer.removed_outputs for layer in own), str(report)
-    stuck = [layer for layer in report.layers.values() if layer.stuck_outputs]
-    assert all(layer.reason for layer in stuck) if name in MORE else not stuck
+    inner = [own for own in report.layers.values() if "model's outputs" not in (own.reason or "")]
+    assert not any(layer.stuck_outputs for layer in inner), str(report)
     others = inputs(unseen=True)
     expected = logits(model, others)
     torch.testing.assert_close(logits(small, others), expected, rtol=1e-4, atol=1e-4)
@@ -69,7 +69,9 @@ def test_it_narrows_with_equal_outputs_and_reloads(name, tmp_path):
     assert torch.equal(logits(loaded, others), logits(small, others))
 
 
-@pytest.mark.parametrize("name", ["BERT", "GPT-2", "Llama", "ResNet", "MobileNetV2", "DenseNet"])
+@pytest.mark.parametrize(
+    "name", ["BERT", "GPT-2", "Llama", "Phi-3", "ResNet", "MobileNetV2", "DenseNet"]
+)
 def test_the_size_is_the_one_that_was_asked_for(name):
     model, inputs = sparsified(name)
     small, report = lbd.prune(model, example_inputs=inputs())

@@ -128,8 +128,10 @@ def test_a_resumed_run_repeats_a_whole_one(groups, stop):
     torch.testing.assert_close(second[0].state_dict(), whole[0].state_dict(), atol=0, rtol=0)
 
 
-def test_a_stored_state_opens_and_a_wrong_one_changes_nothing():
-    state = json.loads((Path(__file__).parents[1] / "data/sparsifier-format-1.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_opens_and_a_wrong_one_changes_nothing(version):
+    path = Path(__file__).parents[1] / f"data/sparsifier-format-{version}.json"
+    state = json.loads(path.read_text())
     sparsifier = start(True, example_inputs=X)[2]
     sparsifier.load_state_dict(state)
     now = sparsifier.state_dict()
@@ -139,7 +141,7 @@ def test_a_stored_state_opens_and_a_wrong_one_changes_nothing():
         (state | {"steps": -1}, "damaged"),
         (state | {"groups": state["groups"] | {"cut": [100]}}, "damaged"),
         (State(1, {"saliency": [0.0], "cut": []}).written(), "for 1 units"),
-        (state | {"groups": None}, "Only one"),
+        (State(1, None).written(), "Only one"),
     ]:
         with pytest.raises(ValueError, match=message):
             sparsifier.load_state_dict(bad)

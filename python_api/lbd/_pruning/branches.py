@@ -59,7 +59,7 @@ class Branches:
         """A tensor that no run has used may be used by any module above it."""
         for path, module in self._model.named_modules():
             ours = hasattr(type(module), "_rate_name")  # eval() uses none of lbd's own tensors.
-            for name, x in (module._parameters | module._buffers).items():
+            for name, x in (*module._parameters.items(), *module._buffers.items()):
                 if x is None or id(x) in self.used or (ours and name != "weight"):
                     continue
                 if x.is_floating_point() and x.numel() > 1:

@@ -12,7 +12,7 @@ from lbd._pruning import surgery, widths
 from lbd._pruning.checking import Expected
 from lbd._pruning.units import Product, Units
 
-_FIXED_IN_CODE = (
+FIXED_IN_CODE = (
     "the model's code depends on their number or their places. Have it use -1 in a reshape, or "
     "keep the width in an attribute that nothing else uses"
 )
@@ -40,7 +40,12 @@ def _dead(units: Units) -> Tensor:
     return units.spare_one(dead)
 
 
-def _cut(model: nn.Module, units: Units, going: Tensor) -> None:
+def cut(model: nn.Module, units: Units, plan: Sequence["Blocks"]) -> Tensor:
+    """Remove units, and return which."""
+    going = torch.zeros_like(units.free)
+    going[torch.cat([dead[: blocks.count] for blocks in plan for dead in blocks.dead])] = True
+    for (module, name), own in {place: b for b in plan for place in b.attributes}.items():
+        setattr(module, name, getattr(module, name) // own.size * (own.size - own.count))
     new: dict[int, Tensor] = {}
     for product, labels, constants in _readers(units):
         layer, gone = product.layer, going[labels].to(constants.device)
@@ -58,6 +63,7 @@ def _cut(model: nn.Module, units: Units, going: Tensor) -> None:
             value = new.get(owner, axis.tensor.detach())
             new[owner] = value.index_select(dim, (~gone).nonzero()[:, 0].to(value.device))
     surgery.replace_everywhere(model, new)
+    return going
 
 
 def _still_apart(before: Units, going: Tensor, after: Units) -> bool:
@@ -72,7 +78,7 @@ def _still_apart(before: Units, going: Tensor, after: Units) -> bool:
     return len(units) == len(units.unique())
 
 
-class _Blocks:
+class Blocks:
     """Families that lose as many units each. A family shares layers, as one block's heads do."""
 
     def __init__(self, model: nn.Module, units: Units, sets: list[Tensor], dead: Tensor) -> None:
@@ -102,14 +108,10 @@ class Narrower:
         first, *others = (own.example for own in self._expected)
         return first.units(self._model, others)
 
-    def _attempt(self, plan: Sequence[_Blocks], keep: bool = True) -> bool:
+    def _attempt(self, plan: Sequence[Blocks], keep: bool = True) -> bool:
         """Cut, and check. Without ``keep``, make only the quick checks, and then undo the cut."""
         units, undo = self._units, snapshot(self._model)
-        going = torch.zeros_like(units.free)
-        going[torch.cat([dead[: blocks.count] for blocks in plan for dead in blocks.dead])] = True
-        _cut(self._model, units, going)
-        for (module, name), own in {place: b for b in plan for place in b.attributes}.items():
-            setattr(module, name, getattr(module, name) // own.size * (own.size - own.count))
+        going = cut(self._model, units, plan)
         holds = all(own.is_met_by(self._model) for own in self._expected)
         if holds and keep:
             holds = _still_apart(units, going, after := self._survey())
@@ -123,29 +125,29 @@ class Narrower:
         self._units = after
         return True
 
-    def _edits(self, own: _Blocks) -> dict[str, int]:
+    def _edits(self, own: Blocks) -> dict[str, int]:
         return widths.config_edits(self._owner.config, own.size, own.size - own.count, own.heads)
 
-    def _choose(self, blocks: _Blocks) -> bool:
+    def _choose(self, blocks: Blocks) -> bool:
         """Find the attributes with which these blocks alone can be cut."""
         for attributes in blocks.choices:
             blocks.attributes = attributes
             if self._attempt([blocks], keep=False):
                 return True
-        return self._refuse(blocks, _FIXED_IN_CODE)
+        return self._refuse(blocks, FIXED_IN_CODE)
 
-    def _refuse(self, blocks: _Blocks, reason: str) -> bool:
+    def _refuse(self, blocks: Blocks, reason: str) -> bool:
         self._refused |= dict.fromkeys(blocks.layers, reason)
         return False
 
-    def _to_do(self) -> list[_Blocks]:
+    def _to_do(self) -> list[Blocks]:
         dead = _dead(self._units)
         sets = [own for own in self._units.alike(self._equal) if dead[torch.cat(own)].any()]
-        every = [_Blocks(self._model, self._units, own, dead) for own in sets]
+        every = [Blocks(self._model, self._units, own, dead) for own in sets]
         every = [blocks for blocks in every if blocks.layers.isdisjoint(self._refused)]
         return [b for b in every if b.count or self._refuse(b, _UNEVEN if self._equal else _CACHED)]
 
-    def _cut_equally(self, blocks: _Blocks) -> None:
+    def _cut_equally(self, blocks: Blocks) -> None:
         while not (self._edits(blocks) and self._choose(blocks) and self._attempt([blocks])):
             blocks.count -= 1  # A config may allow only some numbers of heads.
             if not (blocks.heads and blocks.count):
@@ -161,7 +163,7 @@ class Narrower:
             elif not self._attempt(todo):
                 todo = [*filter(self._choose, todo)]
                 if todo and not self._attempt(todo) and not self._attempt(todo[:1]):
-                    self._refuse(todo[0], _FIXED_IN_CODE)
+                    self._refuse(todo[0], FIXED_IN_CODE)
 
     def reason(self, layer: nn.Module) -> str | None:
         """Return why no more of a layer's outputs could go."""

@@ -53,8 +53,8 @@ def _assign(module: Any, name: str, value: Tensor) -> None:
 
 def replace_everywhere(model: nn.Module, new: dict[int, Tensor]) -> None:
     """Put each new tensor wherever the one of that id is, so that ties last."""
-    places = [(m, *own) for m in model.modules() for own in (m._parameters | m._buffers).items()]
-    for module, name, old in places:
+    tables = [(m, table) for m in model.modules() for table in (m._parameters, m._buffers)]
+    for module, name, old in [(m, *item) for m, table in tables for item in table.items()]:
         if old is not None and (value := new.get(id(old))) is not None:
             if isinstance(old, nn.Parameter) and not isinstance(value, nn.Parameter):
                 value = new[id(old)] = nn.Parameter(in_format_of(old, value), old.requires_grad)

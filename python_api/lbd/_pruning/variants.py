@@ -18,7 +18,7 @@ def _first(model: nn.Module, examples: Iterable[Example]) -> Example | None:
 
 
 def _resized(old: int, new: int, only: int | None, x: Tensor) -> Tensor:
-    for dim in range(x.dim()):
+    for dim in range(x.dim() if x.layout == torch.strided else 0):
         if x.shape[dim] == old and only in (None, dim):
             x = x.index_select(dim, torch.arange(new, device=x.device) % old)
     return x
@@ -42,10 +42,12 @@ def _with_values(model: nn.Module, example: Example, scale: float) -> Example:
     generator = torch.Generator().manual_seed(int(scale))
 
     def drawn(draw: Any, integers: bool, x: Tensor) -> Tensor:
+        if x.layout != torch.strided or x.is_complex():
+            return x
         if x.is_floating_point():
             size = x.nan_to_num(0, 0, 0).abs().mean().item() if x.numel() else 0
             return (draw(x.shape, generator=generator) * scale * max(min(size, 1e3), 1)).to(x)
-        if not integers or x.is_complex():
+        if not integers:
             return x
         known = torch.cat([x.flatten().cpu().long(), torch.arange(2)]).unique()
         return known[torch.randint(len(known), x.shape, generator=generator)].to(x)

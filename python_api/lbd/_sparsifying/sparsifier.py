@@ -18,6 +18,7 @@ from lbd._pruning.variants import with_other_options
 from lbd._sparsifying.averages import Averages, counterparts
 from lbd._sparsifying.first_call import on_first_call
 from lbd._sparsifying.groups import Groups
+from lbd._sparsifying.reach import pin_fixed_widths
 from lbd._sparsifying.schedule import Schedule
 from lbd._sparsifying.state import State, read_state
 from lbd._sparsifying.weights import QUIET, SingleWeights
@@ -127,6 +128,7 @@ class Sparsifier:
     def _find_units(self, module: nn.Module, *examples: Example) -> None:
         options = [other for own in examples for other in with_other_options(module, own)]
         units = examples[0].units(module, [*examples[1:], *options])
+        pin_fixed_widths(module, units, examples[0])
         groups = Groups(self._grouped, units, self._equal)
         if not self._steps:
             groups.check_reach(self._model, self._keep)

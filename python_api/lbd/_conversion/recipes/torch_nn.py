@@ -233,6 +233,7 @@ class Variational(Recipe):
             stock = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("torch."))
             stock = vars(module).pop("_stock_class", stock)
             del module.log_sigma2, module._threshold, module._init_log_sigma2
+            vars(module).pop("_share_to_keep", None)
             del module.group_sparsity, module.prune_in_training
             edits.unhook(module._forward_pre_hooks, stay_off_fast_path)
             module.__class__ = stock
