@@ -117,15 +117,15 @@ ARCHITECTURES = {
     "ResNet": (lambda: models.resnet(0), _ANY_SIZE, ["conv1", "conv2", "downsample.1"]),
     "Hugging Face ResNet": (_hf_resnet, _ANY_SIZE, ["shortcut.convolution"]),
     "MobileNetV2": (_mobilenet, _ANY_SIZE, ["conv.0.0", "conv.1.0", "3.conv.2"]),
+    "DenseNet": (_densenet, _ANY_SIZE, ["conv0", "conv1", "conv2"]),
+}
+MORE = {  # Their tests are slow.
+    "ConvNeXt": (models.convnext, _ANY_SIZE, ["fc1"]),
     "MobileNetV3": (
         _timm("mobilenetv3_small_050"),
         _ANY_SIZE,
         ["conv_dw", "conv_reduce", "conv_pwl"],
     ),
-    "DenseNet": (_densenet, _ANY_SIZE, ["conv0", "conv1", "conv2"]),
-    "ConvNeXt": (models.convnext, _ANY_SIZE, ["fc1"]),
-}
-MORE = {
     "RoBERTa": (_hf("Roberta", _CLASSES), _text, ["intermediate.dense", "query"]),
     "ELECTRA": (_hf("Electra", _CLASSES, embedding_size=8), _text, ["intermediate.dense", "key"]),
     "ALBERT": (_hf("Albert", _CLASSES, embedding_size=8), _text, ["ffn", "query"]),

@@ -21,7 +21,9 @@ def test_an_outlying_cell_does_not_hide_its_column(kind, form, value):
     np.testing.assert_allclose(found[..., :3], expected[..., :3], rtol=0.15)
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(
+    "form", [np.asarray, pytest.param(sparse.csr_array, marks=pytest.mark.slow)]
+)
 def test_large_values_that_mark_a_rare_class_are_learned_beside_a_damaged_column(form):
     X, labels = np.random.default_rng(0).normal(size=(1000, 4)), np.zeros(1000, int)
     labels[X[:, 1] > 0], labels[::100] = 1, 2

@@ -141,6 +141,15 @@ def test_it_is_found_with_few_rows_too(width, gap):
     np.testing.assert_allclose(coef[[0, 1, 5]], [-1 / gap, 1 / gap, 1], rtol=0.1)
 
 
+def test_the_search_for_differences_does_not_fit_the_noise_of_many_features():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, 300))
+    X[:, 21::2] = X[:, 20::2] + 0.3 * X[:, 21::2]
+    model = VDARDRegressor().fit(X, 2 * X[:, :10].sum(1) + rng.normal(size=100))
+    assert model.coef_[:10].all()
+    assert np.count_nonzero(model.coef_[10:]) < 40
+
+
 def test_exact_constant_and_collinear_regressions():
     X, y = problem(noise=0)
     exact = VDARDRegressor().fit(X, y)

@@ -87,7 +87,7 @@ def test_a_run_may_stop_at_any_step_from_the_last_cut_on_but_not_before():
         train(*parts, 20)
 
 
-@pytest.mark.parametrize("patience", [None, 2])
+@pytest.mark.parametrize("patience", [pytest.param(None, marks=pytest.mark.slow), 2])
 def test_the_trainers_best_model_has_the_size(tmp_path, patience):
     """The held-out loss only rises, so the first model would be the best."""
     lbd.convert(model := models.bert(), "variational", include="**.intermediate.dense")

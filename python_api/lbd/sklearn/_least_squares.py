@@ -26,6 +26,7 @@ _WIDEST_GRAM = 1500  # Beyond this many features, conjugate gradients replace Ch
 _GONE = 14.0
 _LEAST_NOISE = 1e-12  # Of the target's variance. An exact fit would have no optimum.
 _FREE = -20.0  # The log_alpha of a weight that starts with no penalty.
+_SIMILAR = 0.8  # The correlation from which two features may hide their difference.
 _MOST_PAIR_WORK = 1e11  # Multiplications, in the search for a pair of features.
 
 
@@ -97,30 +98,33 @@ def fit(
     best = starting(slice(0))
     if rows > width + 1:
         best = better(best, starting(slice(None)))
+    free: list[int] = []
     while best.posterior.converged and width**2 * len(target) <= _MOST_PAIR_WORK:
         kept = best.posterior.log_alpha[:, 0] <= threshold
         residual = target - features.times(best.posterior.weight[:, 0] * kept)
-        pairs = [_best_pair(features, own, counts) for own in (residual, target)]
-        other = better(
-            starting(np.concatenate(pairs)), starting(np.r_[pairs[0], kept.nonzero()[0]])
-        )
-        if other is not better(best, other):
+        pairs = [i for own in (residual, target) for i in _best_pair(features, own, counts)]
+        if {*pairs} <= {*free}:
+            break
+        free += pairs
+        if (other := better(best, starting(np.array(free)))) is best:
             break
         best = other
     return best[1:]
 
 
-def _best_pair(features: Features, residual: Array, counts: Array) -> Array:
-    """Return the two features that explain most, beyond what they would if uncorrelated."""
+def _best_pair(features: Features, residual: Array, counts: Array) -> list[int]:
+    """Return the two similar features whose difference explains most, if there are any."""
     shares, width = counts / counts.sum(), features.shape[1]
-    own, best = features.transpose_times(shares * residual), (0.0, 0, 0)
+    own, most, best = features.transpose_times(shares * residual), 0.0, []
     for block in np.array_split(np.arange(width), math.ceil(width / 256)):
         columns = features.columns(block).times(np.eye(len(block)))
-        r, a, b = features.transpose_times(shares[:, None] * columns), own[:, None], own[block]
-        gain = (a * a + b * b - 2 * r * a * b) / np.maximum(1 - r * r, 1e-12) - (a * a + b * b)
+        r = features.transpose_times(shares[:, None] * columns)
+        gain = np.square(own[:, None] - np.sign(r) * own[block]) / np.maximum(1 - abs(r), 1e-12)
+        gain[(abs(r) < _SIMILAR) | (abs(r) > 1 - 1e-12)] = 0
         i, j = np.unravel_index(gain.argmax(), gain.shape)
-        best = max(best, (float(gain[i, j]), int(i), int(block[j])))
-    return np.array(best[1:])
+        if gain[i, j] > most:
+            most, best = gain[i, j], [int(i), int(block[j])]
+    return best
 
 
 def _descend(
