@@ -281,3 +281,14 @@ def test_a_converted_groups_penalty_is_in_proportion_to_its_kl():
     pairs = zip(*(torch.autograd.grad(x.log(), leaves) for x in (penalty, kl)), strict=True)
     for ours, expected in pairs:
         torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-9)
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_units_can_go_through_a_rate_for_each_feature(activation):
+    drop = lbd.LearnableDropout(0.1, num_features=20, activation=activation)
+    model = nn.Sequential(
+        lbd.VariationalLinear(10, 20, group_sparsity=True), drop, nn.Linear(20, 1)
+    )
+    optimizer = torch.optim.Adam(model.parameters())
+    train(model, optimizer, lbd.Sparsifier(model, keep=0.25, total_steps=4), 4)
+    assert lbd.prune(model)[0][0].out_features == 5
