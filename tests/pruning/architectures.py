@@ -106,20 +106,20 @@ _GATES = ["gate_proj", "up_proj", "q_proj"]
 # Each has its inputs, and the ends of the names of layers that must narrow.
 ARCHITECTURES = {
     "BERT": (_bert, _text, ["intermediate.dense", "query", "value"]),
-    "BERT, eager": (lambda: _bert(attn_implementation="eager"), _text, ["key"]),
     "DistilBERT": (models.distilbert, _text, ["lin1", "q_lin"]),
     "GPT-2": (_gpt2, _text, ["c_fc", "c_attn"]),
     "Llama": (_llama, _text, ["gate_proj", "up_proj", "q_proj", "k_proj"]),
-    "Llama, eager": (lambda: _llama(attn_implementation="eager"), _text, ["v_proj"]),
-    "T5": (models.t5, _two_texts, ["wi"]),
     "ViT": (_vit, _images(8), ["0.mlp.fc1", "0.attention.q_proj"]),
     "timm ViT": (models.timm_vit, _images(8), ["fc1", "qkv"]),
     "ResNet": (lambda: models.resnet(0), _ANY_SIZE, ["conv1", "conv2", "downsample.1"]),
+}
+MORE = {  # Their tests are slow.
+    "BERT, eager": (lambda: _bert(attn_implementation="eager"), _text, ["key"]),
+    "Llama, eager": (lambda: _llama(attn_implementation="eager"), _text, ["v_proj"]),
+    "T5": (models.t5, _two_texts, ["wi"]),
     "Hugging Face ResNet": (_hf_resnet, _ANY_SIZE, ["shortcut.convolution"]),
     "MobileNetV2": (_mobilenet, _ANY_SIZE, ["conv.0.0", "conv.1.0", "3.conv.2"]),
     "DenseNet": (_densenet, _ANY_SIZE, ["conv0", "conv1", "conv2"]),
-}
-MORE = {  # Their tests are slow.
     "ConvNeXt": (models.convnext, _ANY_SIZE, ["fc1"]),
     "MobileNetV3": (
         _timm("mobilenetv3_small_050"),

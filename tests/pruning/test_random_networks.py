@@ -94,7 +94,7 @@ def outputs_removed(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(25), pytest.param(range(25, 125), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(15), pytest.param(range(15, 125), marks=pytest.mark.slow)], ids=str
 )
 def test_a_random_network_is_the_same_on_other_values_and_shapes(seeds):
     narrowed = [outputs_removed(seed) > 0 for seed in seeds]
