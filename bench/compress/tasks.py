@@ -14,9 +14,8 @@ from bench import lenets, pretrained
 from bench.grid import data, nets
 from bench.grid.data import Data, Sizes
 from bench.papers.training import Schedule
-from bench.vision import import_torchvision
 
-RESNET, _SIDE = "timm/resnet18.a1_in1k", 64
+_SIDE = 64
 
 
 class Task(NamedTuple):
@@ -48,16 +47,7 @@ class Enlarged(nn.Module):
 
 
 def _resnet(data: Data, smoke: bool) -> nn.Module:
-    import_torchvision()
-    import timm
-
-    if smoke:
-        model = timm.create_model("resnet18", num_classes=10, channels=(8, 8, 16, 16))
-    else:
-        try:
-            model = timm.create_model(f"hf-hub:{RESNET}", pretrained=True, num_classes=10)
-        except OSError as error:
-            raise pretrained.unavailable(RESNET, error) from error
+    model = pretrained.resnet(smoke)
     return nn.Sequential(Enlarged(), model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

@@ -194,7 +194,7 @@ def test_a_pruned_file_with_absurd_weights(tmp_path, edit):
 )
 def test_a_tuners_absurd_state(edit):
     model = lbd.LearnableDropout()
-    tuner = lbd.RateTuner(model, lambda x: model(x).sum(1), [X], total_steps=9)
+    tuner = lbd.RateTuner(model, lambda x: model(x).sum(1), [X], score="average")
     before, state = tuner.state_dict(), tuner.state_dict()
     edit(state)
     with pytest.raises(ValueError, match="damaged"):

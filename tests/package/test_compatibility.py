@@ -83,7 +83,7 @@ def test_a_new_tuner_takes_over_the_rates_that_a_pickled_model_left_frozen(pickl
     model = pickled["tuned"]["model"]
     before = model[1].drop_prob
     held_out = [(torch.randn(30, 4),)]
-    lbd.RateTuner(model, lambda batch: model(batch[0]).sum(1), held_out, total_steps=4).step()
+    lbd.RateTuner(model, lambda batch: model(batch[0]).sum(1), held_out, score="average").step()
     assert model[1].drop_prob != before
 
 

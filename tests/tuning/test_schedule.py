@@ -1,5 +1,8 @@
 """RateSchedule: replaying a tuned run."""
 
+import contextlib
+import json
+
 import pytest
 import torch
 
@@ -48,3 +51,24 @@ def test_a_wrong_schedule_changes_nothing(tmp_path, change, message):
         lbd.RateSchedule(model, path)
     assert model[2].keep_logit.requires_grad
     assert drop_rates(model)["2"] == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize("what", ["schedule", "state"])
+def test_a_flipped_bit_gives_the_same_or_a_refusal(tmp_path, what):
+    tuner = lbd.RateTuner(model := mlp(), nll_of(model), noisy_labels(64, 1), every=4)
+    train(model, tuner, noisy_labels(32, 0), 12)
+    tuner.save_schedule(path := tmp_path / "rates.json")
+    good = path.read_bytes() if what == "schedule" else json.dumps(tuner.state_dict()).encode()
+
+    def load(contents):
+        if what == "state":
+            tuner.load_state_dict(json.loads(contents))
+            return tuner.state_dict()
+        path.write_bytes(contents)
+        schedule = lbd.RateSchedule(model, path)
+        return schedule._length, schedule._starts, schedule._points
+
+    expected = load(good)
+    for i in range(len(good)):
+        with contextlib.suppress(ValueError):
+            assert load(good[:i] + bytes([good[i] ^ 1]) + good[i + 1 :]) == expected

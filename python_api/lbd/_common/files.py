@@ -1,12 +1,14 @@
 """What the functions that save and load have in common."""
 
 import io
+import json
 import os
 import pickletools
 import shutil
 import uuid
 import zipfile
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,22 @@ def write_whole(path: str | os.PathLike[str], contents: bytes | memoryview) -> N
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def checksum(value: Any) -> int:
+    """Of anything that JSON can hold. A trip through a file does not change it."""
+    return zlib.crc32(json.dumps(value, sort_keys=True).encode())
+
+
+def with_checksum(document: Mapping[str, Any]) -> dict[str, Any]:
+    own = {key: value for key, value in document.items() if key != "checksum"}
+    return own | {"checksum": checksum(own)}
+
+
+def check_checksum(document: Mapping[str, Any]) -> None:
+    """Earlier releases wrote none."""
+    if "checksum" in document and document["checksum"] != with_checksum(document)["checksum"]:
+        raise ValueError("its checksum is wrong")
 
 
 def size_limit(tensors: Iterable[object]) -> int:

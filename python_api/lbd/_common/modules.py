@@ -107,6 +107,3 @@ def tensors_in(value: Any) -> list[Tensor]:
         parts = value.values() if isinstance(value, Mapping) else value
         return [x for part in parts for x in tensors_in(part)]
     return [value] if isinstance(value, Tensor) else []
-
-
-warn_narrowed = refuse_narrowed

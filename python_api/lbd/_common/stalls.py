@@ -95,10 +95,3 @@ def watch_optimiser(model: nn.Module, modules: Sequence[nn.Module]) -> None:
         _watches[model] = _Watch(model, modules) if plain else None
     elif (watch := _watches[model]) is not None and watch.is_over():
         _watches[model] = None
-
-
-warn_if_frozen = check_frozen
-
-
-def warn_under_stock_trainer() -> None:
-    pass

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from lbd._common.modules import NARROW, check_number, forgive_missing, warn_narrowed
-from lbd._common.stalls import warn_under_stock_trainer
+from lbd._common.modules import NARROW, check_number, forgive_missing, refuse_narrowed
 from lbd._layers.loading import StartsAfterMeta
 from lbd._layers.symbolic import record_call
 from lbd_kernels import group_norms, sample, torch_private, variational_linear
@@ -97,11 +96,6 @@ class VariationalLayer(StartsAfterMeta):
             self.log_sigma2.detach().fill_(self._init_log_sigma2)
         elif is_blank(self.log_sigma2):
             self._start_unpruned()
-
-    def train(self, mode: bool = True) -> Any:
-        if mode:
-            warn_under_stock_trainer()
-        return super().train(mode)
 
     def _start_unpruned(self) -> None:
         """Give the weights their starting variance, or less where that would prune one."""
@@ -198,7 +192,7 @@ class VariationalLayer(StartsAfterMeta):
 
     def _sample(self, input: Tensor, weight: Tensor) -> Tensor:
         if self.log_sigma2.dtype in NARROW:
-            warn_narrowed("log_sigma2", self.log_sigma2)
+            refuse_narrowed("log_sigma2", self.log_sigma2)
         mean = self._map(input, weight, self.bias)
         # In float16 the square of 256 overflows, and a variance of exp(-18) is zero.
         narrow = mean.dtype == torch.float16

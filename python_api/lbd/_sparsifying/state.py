@@ -5,11 +5,11 @@ It is ``{"format": 2, "steps": ..., "groups": ..., "checksum": ...}``. "groups" 
 checksum, and its release may have found other units in the same model.
 """
 
-import json
 import math
-import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from lbd._common.files import checksum
 
 FORMAT = 2
 
@@ -19,12 +19,9 @@ class State(NamedTuple):
     groups: dict[str, list[Any]] | None
     version: int = FORMAT
 
-    def _checksum(self) -> int:
-        return zlib.crc32(json.dumps([self.steps, self.groups], sort_keys=True).encode())
-
     def written(self) -> dict[str, Any]:
         own = {"format": self.version, "steps": self.steps, "groups": self.groups}
-        return own | ({"checksum": self._checksum()} if self.version > 1 else {})
+        return own | ({"checksum": checksum([self.steps, self.groups])} if self.version > 1 else {})
 
 
 def read_state(saved: Mapping[str, Any]) -> State:

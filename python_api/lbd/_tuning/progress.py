@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from lbd._common.files import check_checksum, with_checksum
 from lbd._formats import upgrades
 from lbd._tuning import scale
 from lbd._tuning.balance import Average, Balance
@@ -38,7 +39,8 @@ class Progress:
         self.history.append([step, *logits])
 
     def stored(self, place: list[int], train_place: list[int] | None) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self), "place": place, "train_place": train_place}
+        places = {"place": place, "train_place": train_place}
+        return with_checksum({"format": FORMAT, **asdict(self), **places})
 
 
 def _count(value: Any) -> int:
@@ -77,7 +79,7 @@ def _rule(score: str, saved: Mapping[str, Any]) -> Rule | Balance:
 
 def _progress(state: Mapping[str, Any]) -> Progress:
     kinds, score = list(state["kinds"]), state["score"]
-    history = [_finite(point) for point in state["history"]]
+    history = [[_count(step), *_finite(logits)] for step, *logits in state["history"]]
     if {*kinds} - {*KINDS} or score not in ("eval", "average"):
         raise ValueError("it has an unknown score or kind of site")
     if any(len(point) != len(kinds) + 1 for point in history):
@@ -116,6 +118,7 @@ def read(
             "state_dict() returned, and upgrade lbd-kernels if a later version wrote it."
         )
     try:
+        check_checksum(state)
         state = upgrades.tuner_state(state, old_every, OUTCOMES)
         progress, place = _progress(state), _place(state["place"])
         train_place = state["train_place"] and _place(state["train_place"])

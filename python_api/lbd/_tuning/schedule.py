@@ -9,7 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from lbd._common.files import check_arguments, read_at_most, write_whole
+from lbd._common.files import (
+    check_arguments,
+    check_checksum,
+    read_at_most,
+    with_checksum,
+    write_whole,
+)
 from lbd._common.modules import check_count
 from lbd._tuning.rates import TunedRates
 from lbd._tuning.rule import logit_of, rate_of
@@ -25,7 +31,7 @@ def write(
     rates = {n: [rate_of(point[1 + i]) for point in history] for i, n in enumerate(names)}
     starts = [int(point[0]) for point in history]
     document = {"format": _FORMAT, "steps": steps, "from_step": starts, "rates": rates}
-    write_whole(path, json.dumps(document).encode())
+    write_whole(path, json.dumps(with_checksum(document)).encode())
 
 
 def _read(path: _Path) -> tuple[int, list[int], dict[str, list[float]]]:
@@ -34,6 +40,7 @@ def _read(path: _Path) -> tuple[int, list[int], dict[str, list[float]]]:
             saved = json.loads(read_at_most(file, 2**26))
             if saved["format"] != _FORMAT:
                 raise ValueError(f"its format is {saved['format']}, and this version reads 1")
+            check_checksum(saved)
             steps, starts = int(saved["steps"]), [*map(int, saved["from_step"])]
             logits = {name: [*map(logit_of, rates)] for name, rates in saved["rates"].items()}
             if steps < 1 or starts[0] < 0 or starts != sorted(starts):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lbd._common.sharding import is_fsdp
-from lbd._common.stalls import warn_if_frozen
+from lbd._common.stalls import check_frozen
 from lbd._objective.optim import param_groups
 from lbd._sparsifying.sparsifier import Sparsifier
 from lbd._tuning.schedule import RateSchedule
@@ -97,7 +97,7 @@ class LightningMixin:
             # Callbacks save checkpoints before on_train_batch_end, which would be a step late.
             optimizer = self.trainer.optimizers[0]
             self._rate_tuner_hook = optimizer.register_step_post_hook(self._step_tuner)
-        warn_if_frozen(self)
+        check_frozen(self)
         super().on_train_start()  # type: ignore[misc]
 
     def on_before_backward(self: Any, loss: Tensor) -> None:
