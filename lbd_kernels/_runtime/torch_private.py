@@ -41,6 +41,11 @@ try:
     _dispatch_mode = torch._C._get_dispatch_mode
     graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
     _interpreter_stack = torch._C._functorch.get_interpreter_stack
+    _enter_vmap = torch._C._functorch._vmap_increment_nesting
+    _leave_vmap = torch._C._functorch._vmap_decrement_nesting
+    _warn_of_vmap_loops = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+    _hide_dim = torch._C._functorch._add_batch_dim
+    _show_dim = torch._C._functorch._remove_batch_dim  # type: ignore[attr-defined]
     _c10d = torch.distributed.distributed_c10d if torch.distributed.is_available() else None
     _graph_task = torch._C._current_graph_task_id
     attention_kernel = torch._fused_sdp_choice  # The SDPBackend that torch would run, as a number.
@@ -85,6 +90,22 @@ def is_making_graph() -> bool:
 def functorch_transforms() -> list[str]:
     """Return those in force: "Grad", "Jvp", "Vmap" or "Functionalize"."""
     return [interpreter.key().name for interpreter in _interpreter_stack() or ()]
+
+
+def vmapped(function: Callable[..., list[Tensor]], tensors: list[Tensor]) -> list[Tensor]:
+    """Return ``torch.vmap(function)(*tensors)``, for a tenth of its time in Python.
+
+    It gives no warning for an operator that torch can only run in a loop.
+    """
+    size = len(tensors[0])
+    level = _enter_vmap(size, "error")
+    try:
+        _warn_of_vmap_loops(False)
+        results = function(*[_hide_dim(tensor, 0, level) for tensor in tensors])
+        return [_show_dim(result, level, size, 0) for result in results]
+    finally:
+        _warn_of_vmap_loops(True)
+        _leave_vmap()
 
 
 def in_backward() -> bool:

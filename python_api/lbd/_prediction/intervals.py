@@ -20,7 +20,10 @@ def _mixture_quantile(samples: Tensor, std: Tensor, q: float) -> Tensor:
     return (low + high) / 2
 
 
-def interval(samples: Tensor, level: float, noise_std: float | Tensor) -> tuple[Tensor, Tensor]:
+def interval(
+    samples: Tensor, level: float, noise_std: float | Tensor, variance: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """With a ``variance``, the one sample is the mean of a normal distribution."""
     if not 0 < level < 1:
         raise ValueError(f"level must be strictly between 0 and 1, but got {level}. Try 0.95.")
     samples = samples.to(torch.promote_types(samples.dtype, torch.float32))
@@ -33,6 +36,9 @@ def interval(samples: Tensor, level: float, noise_std: float | Tensor) -> tuple[
             f"noise_std must be 0, or positive and broadcast to {tuple(samples.shape)}, but has "
             f"shape {tuple(std.shape)} and a least value of {std.min().item()}."
         )
+    if variance is not None:
+        half = (variance + std.square()).sqrt() * torch.special.ndtri(samples.new_tensor(1 - tail))
+        return (samples - half)[0], (samples + half)[0]
     if std.any():
         return _mixture_quantile(samples, std, tail), _mixture_quantile(samples, std, 1 - tail)
     ordered = samples.sort(0).values  # torch.quantile refuses large tensors.

@@ -1,51 +1,19 @@
-"""``mc_predict``: running a model many times with its noise on."""
+"""``mc_predict``: a model's outputs with its noise on, and their uncertainty."""
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from lbd._common.modes import eagerly
 from lbd._common.modules import name_in
-from lbd._common.sampling import ONLY_IN_TRAINING
+from lbd._prediction.batches import batches
+from lbd._prediction.gated import gated_modules
 from lbd._prediction.heads import Makers, declared_kind
-from lbd._prediction.sampling import Noise
+from lbd._prediction.linearised import linearised
+from lbd._prediction.runs import Runs
 from lbd._prediction.summary import KINDS, Accumulator, Prediction
-
-_USUAL_OUTPUTS = ("logits", "out", "last_hidden_state")
-
-
-def _pick(result: Any, output: str | int | Callable[[Any], Tensor] | None) -> Tensor:
-    picked = result
-    if callable(output):
-        picked = output(result)
-    elif output is not None or not isinstance(result, Tensor):
-        for key in _USUAL_OUTPUTS if output is None else [output]:
-            if isinstance(result, Mapping) and key in result:
-                picked = result[key]
-            elif isinstance(key, str):
-                picked = None if isinstance(result, Tensor) else getattr(result, key, None)
-            else:
-                items = list(result.values()) if isinstance(result, Mapping) else result
-                fits = isinstance(items, Sequence) and -len(items) <= key < len(items)
-                picked = items[key] if fits else None
-            if picked is not None:
-                break
-    if not isinstance(picked, Tensor) or not picked.is_floating_point():
-        kind = f"{result.dtype} tensor" if isinstance(result, Tensor) else type(result).__name__
-        keys = f" with {', '.join(map(repr, result))}" if isinstance(result, Mapping) else ""
-        raise TypeError(
-            f"mc_predict needs one floating-point tensor, but the model returned a {kind}{keys}"
-            f"{'' if output is None else f', and output={output!r} did not give one'}. "
-            "Pass output= a key, an index, or a function of the result."
-        )
-    return picked
-
-
-def _copy(value: Any) -> Any:
-    """A model may edit its input in place, as a first nn.Dropout(inplace=True) does."""
-    return value.clone() if isinstance(value, Tensor) else value
+from lbd._prediction.tape import Recorder
 
 
 def _check_batch_sizes(model: nn.Module, sizes: Mapping[nn.Module, int], sample: Tensor) -> None:
@@ -58,13 +26,22 @@ def _check_batch_sizes(model: nn.Module, sizes: Mapping[nn.Module, int], sample:
             )
 
 
-def _nothing_random(model: nn.Module) -> RuntimeError:
-    return RuntimeError(
-        f"Nothing random ran in this {type(model).__name__}, so its uncertainty would be zero. "
-        "mc_predict samples dropout modules and variational layers. If the model calls F.dropout, "
-        'run lbd.convert(model, "frozen") first; if its rates are 0, give that p; if it has no '
-        f"dropout, give it insert. {ONLY_IN_TRAINING}"
-    )
+def _sampled(runs: Runs, count: int, totals: Accumulator) -> Prediction:
+    """The first sample is a run of the model. The rest come from its tape, if it gave one."""
+    recorder, makers = Recorder(runs), Makers()
+    first = runs.run(recorder, makers)
+    tape, made, device = recorder.tape(first), makers.kind_of(first), first.device
+    _check_batch_sizes(runs.model, runs.sites.batch_sizes, first)
+    totals.add(first[None])
+    del first, recorder
+    for batch in () if tape is None else batches(tape, count - 1, device):
+        totals.add(batch)
+        del batch  # Or two would be held at once.
+    while totals.count < count:
+        totals.add(runs.run()[None])
+    if not (runs.has_met_noise or totals.has_varied):
+        raise runs.nothing_random()
+    return totals.result(totals.kind or made)
 
 
 def mc_predict(
@@ -72,6 +49,7 @@ def mc_predict(
     /,
     *args: Any,
     samples: int = 30,
+    linearise: bool = False,
     output: str | int | Callable[[Any], Tensor] | None = None,
     output_kind: str | None = None,
     class_dim: int | None = None,
@@ -130,21 +108,13 @@ def mc_predict(
         raise ValueError(f"Unknown output_kind {output_kind!r}. Pass one of {KINDS}.")
     kwargs.update(model_kwargs or {})
     kind = output_kind or (declared_kind(model) if output in (None, "logits") else None)
-    totals = Accumulator(samples if keep_samples else 0, class_dim, kind)
-
-    def run() -> Tensor:
-        keywords = {name: _copy(value) for name, value in kwargs.items()}
-        return _pick(model(*map(_copy, args), **keywords), output)
-
-    with Noise(model, share_masks) as noise:
-        for _ in range(samples):
-            sample = run()
-            totals.add(sample)
-            _check_batch_sizes(model, noise.batch_sizes, sample)
-        if not (noise.has_run or totals.has_varied):
-            raise _nothing_random(model)
-        if (kind := totals.kind) is None:
-            with eagerly(), Makers() as makers:
-                sample = run()
-            kind = makers.kind_of(sample)
-    return totals.result(kind)
+    if linearise and share_masks:
+        raise ValueError(
+            "linearise=True draws no masks, so it cannot share them. Pass one of the two."
+        )
+    runs, keep = Runs(model, args, kwargs, output, share_masks), samples if keep_samples else 0
+    with runs.noise_on():
+        runs.gated = gated_modules(runs)
+        if linearise:
+            return linearised(runs, keep, class_dim, kind)
+        return _sampled(runs, samples, Accumulator(keep, class_dim, kind))

@@ -1,4 +1,4 @@
-"""Summaries of sampled outputs, kept up to date one sample at a time."""
+"""Summaries of sampled outputs, kept up to date one batch of samples at a time."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +29,7 @@ class Prediction:
     variance: Tensor  # Divided by the number of samples.
     _classes: dict[str, Tensor] | None
     _kind: str | None = None
+    _is_gaussian: bool = False  # The outputs are normal, with this mean and variance.
 
     def _of_classes(self, name: str) -> Tensor:
         if self._classes is None:
@@ -63,6 +64,8 @@ class Prediction:
         ``noise_std`` is that of the targets around a sample: see :func:`lbd.metrics.fit_noise`.
         With 0 the interval covers the masks alone, and usually far too few targets.
         """
+        if self._is_gaussian:
+            return interval(self.mean[None], level, noise_std, self.variance)
         return interval(self.samples, level, noise_std)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -71,6 +74,23 @@ class Prediction:
     def __repr__(self) -> str:
         kept = "no" if self._samples is None else len(self._samples)
         return f"<Prediction of shape {tuple(self.mean.shape)}, with {kept} samples kept>"
+
+
+def _total(values: Tensor) -> Tensor:
+    return values[0] if len(values) == 1 else values.sum(0)
+
+
+def class_dim_of(output: Tensor, given: int | None) -> int | None:
+    """Return the dimension of the classes, counted from the end. A vector has none."""
+    rank = output.dim()
+    if given is None:
+        return None if rank < 2 else -1 if rank < 4 else 1 - rank
+    if not (type(given) is int and -rank <= given < rank):
+        raise ValueError(
+            f"class_dim is {given!r}, but the output has shape {tuple(output.shape)}. "
+            "Pass the dimension that holds the classes."
+        )
+    return given % rank - rank
 
 
 class _Reading:
@@ -91,7 +111,7 @@ class _Reading:
         return terms.squeeze(self._dim) if self._single and self._dim is not None else terms
 
     def add(self, x: Tensor, dtype: torch.dtype, count: int) -> bool:
-        """Return False if this sample cannot be of the kind. NaN can be of any."""
+        """Return False if these samples cannot be of the kind. NaN can be of any."""
         if self._kind == "logits":
             probs = x.sigmoid() if self._binary else x.softmax(self._dim or 0)
         else:
@@ -100,8 +120,8 @@ class _Reading:
             excess = probs - 1 if self._binary else (probs.sum(self._dim) - 1).abs()
             if (probs < 0).any() or (excess > (0 if self._binary else tolerance)).any():
                 return False
-        self._probs.lerp_(probs, 1 / count)
-        self._entropies.lerp_(self._entropy(probs), 1 / count)
+        for mean, values in ((self._probs, probs), (self._entropies, self._entropy(probs))):
+            mean.lerp_(values[0] if len(x) == 1 else values.mean(0), len(x) / count)
         return True
 
     def result(self) -> dict[str, Tensor]:
@@ -111,46 +131,39 @@ class _Reading:
 
 
 class Accumulator:
-    """Summarises samples one at a time, and stores the first ``keep`` of them.
+    """Summarises batches of samples, and stores the first ``keep`` samples.
 
     If no ``kind`` is given, it keeps a summary for each kind that the samples have not ruled out.
     """
 
     def __init__(self, keep: int, class_dim: int | None, kind: str | None) -> None:
-        self._keep, self._class_dim, self._kind, self._count = keep, class_dim, kind, 0
+        self._keep, self._class_dim, self._kind, self.count = keep, class_dim, kind, 0
 
     def _start(self, sample: Tensor, x: Tensor) -> None:
-        dim = self._class_dim
-        if dim is not None and not (type(dim) is int and -x.dim() <= dim < x.dim()):
-            raise ValueError(
-                f"class_dim is {dim!r}, but the output has shape {tuple(x.shape)}. "
-                "Pass the dimension that holds the classes."
-            )
-        # A vector is one output for each example.
-        dim = dim if dim is not None or x.dim() < 2 else -1 if x.dim() < 4 else 1
+        dim = class_dim_of(x, self._class_dim)
         several = dim is not None and x.shape[dim] > 1
         kinds = [self._kind] if self._kind else ["logits", "binary_probs", *["probs"] * several]
         self._readings = {kind: _Reading(kind, dim, x) for kind in kinds if kind != "regression"}
         self._samples = sample.new_empty((self._keep, *x.shape)) if self._keep else None
-        self._mean, self._squares = torch.zeros_like(x), torch.zeros_like(x)
+        self._mean, self._squares = x.clone(), torch.zeros_like(x)
 
-    def add(self, sample: Tensor) -> None:
-        x = sample.to(torch.promote_types(sample.dtype, torch.float32))
-        if not self._count:
-            self._start(sample, x)
-        elif x.shape != self._mean.shape:
+    def add(self, samples: Tensor) -> None:
+        x = samples.to(torch.promote_types(samples.dtype, torch.float32))
+        if not self.count:
+            self._start(samples[0], x[0])
+        elif x.shape[1:] != self._mean.shape:
             raise ValueError(
                 f"The model's output had shape {tuple(self._mean.shape)} and then "
-                f"{tuple(x.shape)}. Pass output= a function that gives a fixed shape."
+                f"{tuple(x.shape[1:])}. Pass output= a function that gives a fixed shape."
             )
         if self._samples is not None:
-            self._samples[self._count] = sample
-        self._count += 1
+            self._samples[self.count : self.count + len(x)] = samples
+        self.count += len(x)
         deviation = x - self._mean  # Welford's method, which cannot cancel as a sum of squares can.
-        self._mean.add_(deviation, alpha=1 / self._count)
-        self._squares.addcmul_(deviation, x - self._mean)
+        self._mean.add_(_total(deviation), alpha=1 / self.count)
+        self._squares += _total(deviation.mul_(x - self._mean))
         for kind, reading in list(self._readings.items()):
-            if not reading.add(x, sample.dtype, self._count):
+            if not reading.add(x, samples.dtype, self.count):
                 if self._kind:
                     raise ValueError(
                         f"The model's outputs, from {x.min():.3g} to {x.max():.3g}, cannot be "
@@ -171,4 +184,5 @@ class Accumulator:
 
     def result(self, kind: str | None) -> Prediction:
         classes = self._readings[kind].result() if kind in self._readings else None
-        return Prediction(self._samples, self._mean, self._squares / self._count, classes, kind)
+        variance = self._squares.clamp(min=0) / self.count
+        return Prediction(self._samples, self._mean, variance, classes, kind)

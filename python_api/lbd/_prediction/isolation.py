@@ -1,0 +1,118 @@
+"""Giving each run of a model the same start, and leaving its arguments and state as they were."""
+
+import copy
+import enum
+import functools
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from lbd._common.libraries import is_config
+from lbd._common.modules import tensors_in
+from lbd._prediction.operations import storage_of
+
+_ATOMS = type(None), int, float, str, bytes, enum.Enum, ModuleType
+# nn.Module's own tables and flag, and what routing.py and modes.py set for a while.
+_NOT_STATE = frozenset(vars(nn.Module())) - {"_buffers"} | {"forward", "_forced"}
+
+
+def copied(value: Any, copies: dict[int, Any]) -> Any:
+    """Return a copy of arguments that the model may edit, as it does a cache of keys and values.
+
+    ``copies`` is filled with the copy of each part, by the original's ``id``. Unlike ``deepcopy``,
+    this takes tensors that have a graph, and leaves modules, functions and configs alone.
+    """
+    if isinstance(value, _ATOMS) or callable(value) or is_config(value):
+        return value
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, Tensor):
+        return copies.setdefault(id(value), value.detach().clone())
+    if isinstance(value, tuple):
+        parts = [copied(part, copies) for part in value]
+        if all(new is old for new, old in zip(parts, value, strict=True)):
+            return value
+        return getattr(type(value), "_make", type(value))(parts)
+    try:
+        new = copies[id(value)] = copy.copy(value)
+    except TypeError:  # A lock, a file or a generator.
+        return value
+    if new is not value:
+        if isinstance(new, list):
+            new[:] = [copied(part, copies) for part in value]
+        elif isinstance(new, dict):
+            for name, part in value.items():
+                new[name] = copied(part, copies)
+        own = getattr(new, "__dict__", {})
+        own.update({name: copied(part, copies) for name, part in own.items()})
+        for name in getattr(type(new), "__slots__", ()):
+            if not name.startswith("__") and hasattr(new, name):
+                object.__setattr__(new, name, copied(getattr(new, name), copies))
+    return new
+
+
+def _contents(module: nn.Module) -> dict[str, tuple[Any, Any]]:
+    """Return each attribute, beside what it holds now if it is a list or a dict."""
+    own = vars(module)
+    values = ((name, own[name]) for name in own.keys() - _NOT_STATE)
+    return {name: (v, v.copy() if type(v) in (list, dict) else v) for name, v in values}
+
+
+def _held(contents: Mapping[str, tuple[Any, Any]]) -> list[Tensor]:
+    values = (held for _, held in contents.values())
+    return [x for v in values if isinstance(v, (Tensor, list, dict, tuple)) for x in tensors_in(v)]
+
+
+class ModelState:
+    """The tensors that modules keep from one call to the next, such as a hidden state."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules = modules
+        # torch's layers and lbd's keep nothing in eval(). A lazy module's first call must last.
+        self._saved = {
+            m: _contents(m)
+            for m in modules
+            if not type(m).__module__.startswith(("torch.nn.", "lbd."))
+            and not isinstance(m, LazyModuleMixin)
+        }
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+
+    @functools.cached_property
+    def tensors(self) -> dict[int, Tensor]:
+        """The buffers and attributes that existed before the first run, by ``id``."""
+        found = [x for contents in self._saved.values() for x in _held(contents)]
+        found += [x for m in self._modules if m not in self._saved for x in m._buffers.values()]
+        return {id(x): x for x in found}
+
+    @functools.cached_property
+    def _storages(self) -> set[Any]:
+        return {storage_of(x) for own in self._saved.values() for x in _held(own)} - {None}
+
+    def before_writing(self, target: Tensor) -> None:
+        if self._storages and storage_of(target) in self._storages:
+            self._overwritten.append((target, target.detach().clone()))
+
+    def restore(self) -> None:
+        """Undo the runs' changes to each module whose tensors have changed."""
+        written = {storage_of(target) for target, _ in self._overwritten}
+        while self._overwritten:
+            target, values = self._overwritten.pop()
+            target.detach().copy_(values)
+        for module, saved in self._saved.items():
+            now = _contents(module)
+            old, new = _held(saved), _held(now)
+            edited = written and not written.isdisjoint(map(storage_of, old))
+            if edited or {*map(id, old)} != {*map(id, new)}:
+                for name in now.keys() - saved.keys():
+                    del vars(module)[name]
+                for name, (value, held) in saved.items():
+                    vars(module)[name] = value
+                    if type(value) is list:
+                        value[:] = held
+                    elif type(value) is dict:
+                        value.update(held)  # Not cleared first: another thread may be reading it.
+                        for key in value.keys() - held.keys():
+                            del value[key]

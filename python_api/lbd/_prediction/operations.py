@@ -1,0 +1,90 @@
+"""What can be told about a call that a torch function mode sees, without running it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
+# torch marks these as random. Those that drop are rewritten before anything asks.
+_DROPPING = {F.scaled_dot_product_attention, F.multi_head_attention_forward, *RECURRENT}
+_DESCRIBING = frozenset(
+    "__len__ device dim dtype element_size get_device grad_fn is_complex is_contiguous is_cpu "
+    "is_cuda is_floating_point is_inference is_leaf is_meta is_mps is_nested is_quantized "
+    "is_sparse is_xla is_xpu itemsize layout ndim ndimension nelement numel requires_grad "
+    "result_type shape size stride".split()
+)
+_IN_PLACE = "add and floordiv lshift mod mul or pow rshift sub truediv xor".split()
+_WRITING = frozenset({"__setitem__", *(f"__i{name}__" for name in _IN_PLACE)})
+
+
+class Traits(NamedTuple):
+    name: str  # For a property, such as ``shape``, the property's.
+    describes: bool  # It reads no values, and returns no tensor.
+    writes: bool  # To its first argument.
+    draws: bool  # Random numbers.
+
+
+@functools.cache
+def _is_random(name: str) -> bool:
+    packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    overloads = (getattr(packet, own) for own in getattr(packet, "overloads", tuple)())
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
+
+
+@functools.lru_cache(4096)
+def traits_of(function: Any) -> Traits:
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", "")
+    writes = name in _WRITING or (name.endswith("_") and not name.endswith("__"))
+    called = getattr(getattr(function, "__code__", None), "co_names", ())
+    draws = function not in _DROPPING and any(map(_is_random, (name, *called)))
+    return Traits(name, name in _DESCRIBING, writes, draws)
+
+
+def is_drawing(traits: Traits, kwargs: dict[str, Any]) -> bool:
+    return traits.draws and kwargs.get("training") is not False
+
+
+def tensors_of(values: Any) -> list[Tensor]:
+    """Return the tensors among a call's arguments or results, which come as an iterable."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += tensors_of(value)
+        elif type(value) is slice:
+            found += tensors_of((value.start, value.stop, value.step))
+    return found
+
+
+def replaced(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Return arguments, with ``change`` applied to each one of that kind."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, tuple | list) and type(value) is not torch.Size:
+        parts = [replaced(part, kind, change) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    if type(value) is dict:
+        return {name: replaced(part, kind, change) for name, part in value.items()}
+    if type(value) is slice:
+        return slice(*replaced((value.start, value.stop, value.step), kind, change))
+    return value
+
+
+def targets_of(traits: Traits, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the tensors that a call will write to."""
+    if traits.writes or kwargs.get("inplace"):
+        return tensors_of((*args, *kwargs.values())[:1])
+    return tensors_of([kwargs["out"]]) if "out" in kwargs else []
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Return the memory of an ordinary tensor. Views of one tensor give the same object."""
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return tensor.untyped_storage() if plain else None

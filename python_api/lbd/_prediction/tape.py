@@ -1,0 +1,201 @@
+"""Recording the part of one run that depends on the noise, so that it alone can be run again.
+
+All else, such as the layers before the first dropout, enters the tape as constants. A run that a
+tape cannot stand for gives none: one in which Python reads a noisy value, for instance.
+"""
+
+import random
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lbd._prediction.noise import NOISE
+from lbd._prediction.operations import Traits, is_drawing, replaced, storage_of, tensors_of
+from lbd._prediction.runs import Runs
+from lbd_kernels import torch_private
+
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+class Slot:
+    """Stands for a tensor. A noisy one has no ``constant``, and a new value in each sample."""
+
+    __slots__ = "constant", "dtype", "shape", "size", "version"
+
+    def __init__(self, tensor: Tensor, is_constant: bool) -> None:
+        self.constant = tensor if is_constant else None
+        self.version = _version(tensor) if is_constant else 0
+        self.shape, self.dtype = tensor.shape, tensor.dtype
+        self.size = tensor.numel() * tensor.itemsize
+
+
+@dataclass(slots=True)
+class Step:
+    function: Any
+    args: Any  # With slots in place of tensors.
+    kwargs: dict[str, Any]
+    inputs: list[Slot]  # The noisy ones, each once.
+    outputs: list[Slot]
+    draws: bool
+    autocast: tuple[str, torch.dtype, bool] | None
+    last_reads: list[Slot] = field(default_factory=list)
+
+
+@dataclass
+class Tape:
+    steps: list[Step]
+    output: Slot
+
+
+def own_copy(constant: Tensor) -> Tensor:
+    """The step that gives each sample a tensor to write to."""
+    return constant.clone()
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else torch_private.version_of(tensor)
+
+
+def _autocast(device: str) -> tuple[str, torch.dtype, bool] | None:
+    if not torch.amp.is_autocast_available(device):
+        return None
+    return device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+
+def _other_generators() -> object:
+    state: Any = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _runs_elsewhere(module: nn.Module) -> bool:
+    """Whether calls happen out of a mode's sight, or its weights are there only during its call."""
+    offloaded = "_hf_hook" in vars(module)
+    parallel = isinstance(module, nn.DataParallel) and module.device_ids
+    sharded = torch_private.has_process_group() and torch_private.is_fsdp_module(module)
+    return bool(offloaded or parallel or sharded or isinstance(module, torch.jit.ScriptModule))
+
+
+class Recorder:
+    """A listener for one run."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs, self._steps = runs, list[Step]()
+        self._is_sound = not any(map(_runs_elsewhere, runs.modules))
+        self._generators = _other_generators()
+        # By id, each tensor that the run has met, and its slot if it has one.
+        self._met: dict[int, tuple[weakref.ref[Tensor], Slot | None]] = {}
+        self._constants: list[Slot] = []
+        self._spoiled: set[Any] = set()  # The memory of constants that noise has been written to.
+        self._blanks: list[Tensor] = []
+        self._device, self._usual = "", {d: _autocast(d) for d in ("cpu", "cuda", "mps", "xpu")}
+
+    def _is_given(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, nn.Parameter) or id(tensor) in self._runs.state.tensors:
+            return True
+        return any(tensor is part for part in self._runs.copies.values())
+
+    def _noisy_slot(self, tensor: Tensor) -> Slot | None:
+        reference, slot = self._met.get(id(tensor), (None, None))
+        if reference is None or reference() is not tensor:
+            # Code that no mode sees, such as an extension, may have made it from a noisy tensor.
+            self._is_sound &= not self._steps or self._is_given(tensor)
+            self._met[id(tensor)], slot = (weakref.ref(tensor), None), None
+        if slot is not None and slot.constant is None:
+            return slot
+        if self._spoiled and storage_of(tensor) in self._spoiled:
+            self._is_sound = False
+        return None
+
+    def _slot(self, tensor: Tensor) -> Slot:
+        reference, slot = self._met[id(tensor)]
+        if slot is None:
+            self._constants.append(slot := Slot(tensor, True))
+            self._met[id(tensor)] = reference, slot
+        return slot
+
+    def _new_slot(self, tensor: Tensor) -> Slot:
+        slot = Slot(tensor, False)
+        self._met[id(tensor)] = weakref.ref(tensor), slot
+        return slot
+
+    def _make_noisy(self, target: Tensor) -> None:
+        """Noise is about to be written to a constant, as in ``h += branch(dropout(h))``."""
+        slot = self._slot(target)
+        self._is_sound &= slot.version == _version(target)
+        slot.constant = target.clone()
+        slot.version = _version(slot.constant)
+        self._steps.append(Step(own_copy, (slot,), {}, [], [self._new_slot(target)], False, None))
+        self._spoiled.add(storage_of(target))
+
+    def __call__(self, function: Any, traits: Traits, args: Any, kwargs: Any, targets: Any) -> Any:
+        if not self._is_sound:
+            return function(*args, **kwargs)
+        tensors = tensors_of((*args, *kwargs.values()) if kwargs else args)
+        noisy = [slot for tensor in tensors if (slot := self._noisy_slot(tensor)) is not None]
+        draws = function not in NOISE and is_drawing(traits, kwargs)
+        if targets and self._steps and torch.is_inference_mode_enabled():
+            self._is_sound = False  # No count of writes will show which constants this changes.
+        if not (noisy or draws or function in NOISE):
+            result = function(*args, **kwargs)
+            for tensor in tensors_of([result]):
+                if not any(tensor is other for other in tensors):
+                    self._met[id(tensor)] = weakref.ref(tensor), None
+        elif torch.is_grad_enabled() or any(tensor.is_nested for tensor in tensors):
+            self._is_sound, result = False, function(*args, **kwargs)
+        else:
+            for target in targets:
+                if self._noisy_slot(target) is None:
+                    self._make_noisy(target)
+                    noisy.append(self._slot(target))
+            result = self._record(function, args, kwargs, tensors, noisy, draws, bool(targets))
+        if traits.name in _UNINITIALISED and self._steps:
+            self._blanks.append(result)
+        if self._blanks:  # One that is filled in no call is filled by an extension.
+            filled = {storage_of(target) for target in targets}
+            self._blanks = [blank for blank in self._blanks if storage_of(blank) not in filled]
+        return result
+
+    def _record(
+        self,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        tensors: list[Tensor],
+        noisy: list[Slot],
+        draws: bool,
+        writes: bool,
+    ) -> Any:
+        held = replaced(args, Tensor, self._slot), replaced(kwargs, Tensor, self._slot)
+        result = function(*args, **kwargs)
+        results = tensors_of([result])
+        if not (results or writes) or any(tensor.is_nested for tensor in results):
+            self._is_sound = False  # Such as item() or bool(), on which Python may branch.
+        elif not (len(results) == 1 and self._is_constant_among(results[0], tensors)):
+            device = (results or tensors)[0].device.type
+            autocast = _autocast(device)
+            changed = None if autocast == self._usual.get(device) else autocast
+            outputs = [*map(self._new_slot, results)]
+            self._steps.append(
+                Step(function, *held, [*dict.fromkeys(noisy)], outputs, draws, changed)
+            )
+        return result
+
+    def _is_constant_among(self, result: Tensor, tensors: list[Tensor]) -> bool:
+        """Whether a call has handed back a constant, as ``weight.to(x)`` may."""
+        return any(result is x for x in tensors) and self._slot(result).constant is not None
+
+    def tape(self, output: Tensor) -> Tape | None:
+        last = self._noisy_slot(output)
+        edited = any(s.version != _version(s.constant) for s in self._constants)  # type: ignore[arg-type]
+        drawn = self._generators != _other_generators()
+        if last is None or not self._is_sound or edited or drawn or self._blanks:
+            return None
+        needed = {last}
+        for step in reversed(self._steps):
+            step.last_reads = [s for s in (*step.inputs, *step.outputs) if s not in needed]
+            needed.update(step.inputs)
+        return Tape(self._steps, last)
