@@ -28,6 +28,8 @@ COMMANDS = {
     "launches": ("bench.launches.command", "launches and host time of GPU calls; it needs no GPU"),
     "grid": ("bench.grid.command", "one run with RateTuner against a grid search over rates"),
     "compress": ("bench.compress.command", "pretrained models cut to a size, beside two peers"),
+    "uncertainty": ("bench.uncertainty.command", "mc_predict's scores on three pretrained models"),
+    "predict": ("bench.uncertainty.cost", "mc_predict's time and memory, beside a plain loop"),
     "uci": ("bench.papers.uci", "regression on eight UCI sets (Boluki et al. 2020, Table 1)"),
     "toy": ("bench.papers.toy", "gradient estimates beside the exact one, on two hidden units"),
     "cifar10": ("bench.papers.cifar10", "VGG19 on CIFAR-10, with four kinds of dropout"),
@@ -38,8 +40,9 @@ COMMANDS = {
     ),
     "vd-ard": ("bench.papers.vd_ard", "sparse linear models and LeNets (Molchanov et al. 2016)"),
 }
-_UNTIMED = {"gpu", "gpu-audit", "launches", "toy", "uci"}  # gpu reports its own backends' faults.
-_CPU_ONLY = {"estimators", "grid", "compress", "vd-ard"}
+# gpu reports its own backends' faults.
+_UNTIMED = {"gpu", "gpu-audit", "launches", "toy", "uci", "uncertainty"}
+_CPU_ONLY = {"estimators", "grid", "compress", "predict", "vd-ard"}
 
 
 def _count(text: str) -> int:

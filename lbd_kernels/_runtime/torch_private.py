@@ -28,6 +28,7 @@ _MODULE_MEMBERS = (
 try:
     from torch import _disable_dynamo as disable_dynamo
     from torch._C import _are_functorch_transforms_active as _functorch_is_active
+    from torch._C import _is_fwd_grad_enabled as outside_custom_forward
     from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
     from torch.nn.common_types import _size_1_t as Size1d
     from torch.nn.common_types import _size_2_t as Size2d
@@ -106,6 +107,11 @@ def vmapped(function: Callable[..., list[Tensor]], tensors: list[Tensor]) -> lis
     finally:
         _warn_of_vmap_loops(True)
         _leave_vmap()
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``F.linear`` with no gradient, in a build of torch that has oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def in_backward() -> bool:

@@ -34,7 +34,7 @@ def test_a_thread_that_serves_the_model_gets_no_noise(to, share_masks):
 
     result = lbd.mc_predict(model, x, samples=3, output=meanwhile, share_masks=share_masks)
     assert result.variance.all()
-    torch.testing.assert_close(served, [(model(x), True)] * 3)
+    torch.testing.assert_close(served, [(model(x), True)])
     assert not any("forward" in vars(module) for module in model.modules())
 
 

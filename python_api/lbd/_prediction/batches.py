@@ -4,6 +4,7 @@ Each noisy tensor gets a new first dimension for the samples, which no call can 
 nothing need be known about where the model keeps its examples, or whether it mixes them.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from lbd._prediction.noise import attend, sample_layer, scale
 from lbd._prediction.operations import RECURRENT, replaced, storage_of, tensors_of
+from lbd._prediction.products import linear
 from lbd._prediction.tape import Slot, Step, Tape, own_copy
 from lbd_kernels import torch_private
 
@@ -36,7 +38,12 @@ def _arguments(step: Step, values: _Values) -> tuple[Any, Any]:
 
 def _call(step: Step, values: _Values) -> list[Tensor]:
     args, kwargs = _arguments(step, values)
-    return tensors_of([step.function(*args, **kwargs)])
+    function = (
+        linear
+        if step.function is F.linear and not torch_private.is_transforming()
+        else step.function
+    )
+    return tensors_of([function(*args, **kwargs)])
 
 
 def _spread(slot: Slot, values: _Values, count: int) -> Tensor:
@@ -177,7 +184,7 @@ def _run(tape: Tape, count: int) -> Tensor:
 
 
 def bytes_per_sample(tape: Tape) -> int:
-    """Return a bound on what one sample's tensors take at once. Views count as if they were copies."""
+    """Return a bound on what one sample's tensors take at once. Views count as copies."""
     held, most = 0, 4 * tape.output.size  # Summarising the outputs takes a few more of their size.
     for step in tape.steps:
         held += sum(slot.size for slot in step.outputs)
@@ -192,11 +199,10 @@ def bytes_per_sample(tape: Tape) -> int:
 
 def batches(tape: Tape, count: int, device: torch.device) -> Iterator[Tensor]:
     """Yield up to that many samples of the output, in batches. It stops if the tape fails."""
-    most = max(
-        (_CPU_BYTES if device.type == "cpu" else _GPU_BYTES) // max(bytes_per_sample(tape), 1), 1
-    )
+    bound = _CPU_BYTES if device.type == "cpu" else _GPU_BYTES
+    most = max(bound // max(bytes_per_sample(tape), 1), 1)
     while count:
-        size = -(-count // -(-count // most))  # Batches of nearly equal size.
+        size = math.ceil(count / math.ceil(count / most))  # Batches of nearly equal size.
         try:
             batch = _run(tape, size)
         except (NotRepeatable, RuntimeError, TypeError, ValueError, IndexError):

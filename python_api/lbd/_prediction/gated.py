@@ -4,7 +4,7 @@
 more than drop. Names only suggest the modules. Runs without noise, in both modes, decide.
 """
 
-import functools
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,35 +13,46 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lbd._common.modules import name_in
+from lbd._common.modules import name_in, tensors_in
 from lbd._common.sampling import is_noisy
 from lbd._conversion import bytecode
 from lbd._conversion.finding import may_drop
 from lbd._prediction.noise import attend, sample_layer, scale
-from lbd._prediction.operations import Traits, is_drawing, tensors_of
+from lbd._prediction.operations import Traits, is_drawing, replaced, storage_of, tensors_of
 from lbd._prediction.runs import Runs
 from lbd._prediction.sites import path_rate
 from lbd_kernels import torch_private
 
+_OWN_DROPOUT = re.compile("drop_?(path|connect|block)|stochastic_depth")
 # For each model, what the last verdict depended on, and the classes that need training mode.
 _verdicts: WeakKeyDictionary[nn.Module, tuple[object, frozenset[type]]] = WeakKeyDictionary()
 
 
-@functools.cache
-def _reads_mode(cls: type) -> tuple[bool, bool]:
-    """Return whether the class reads ``training``, and whether it mentions dropout there."""
+class _Mentions(NamedTuple):
+    """What a class's name, and its methods that read ``training``, suggest."""
+
+    mode: bool
+    dropout: bool
+    own_dropout: bool  # One that draws its own masks. A VAE's noise, for instance, is not that.
+
+
+@bytecode.cached
+def _mentions(cls: type) -> _Mentions:
     own = (m for m in bytecode.methods(cls) if not m.__module__.startswith(("torch.nn.", "lbd.")))
     reading = [m for m in own if "training" in bytecode.names_in(m)]
-    names = [cls.__name__, *(name for m in reading for name in bytecode.names_in(m))]
-    mentions = any("drop" in name.lower() for name in names) or any(map(may_drop, reading))
-    return bool(reading), mentions
+    names = " ".join(name for m in reading for name in bytecode.names_in(m)).lower()
+    is_own = "drop" in cls.__name__.lower() or bool(_OWN_DROPOUT.search(names))
+    return _Mentions(
+        bool(reading), is_own or "drop" in names or any(map(may_drop, reading)), is_own
+    )
 
 
 def _is_candidate(module: nn.Module) -> bool:
-    reads, mentions = _reads_mode(type(module))
+    reads, mentions, _ = _mentions(type(module))
     if not reads or is_noisy(module) or path_rate(module) is not None:
         return False
-    return mentions or any(map(is_noisy, module.children()))
+    is_norm = isinstance(module, torch_private.AnyBatchNorm)  # timm's have a dropout as a child.
+    return not is_norm and (mentions or any(map(is_noisy, module.children())))
 
 
 def _rates(modules: Sequence[nn.Module]) -> list[object]:
@@ -54,30 +65,45 @@ def _rates(modules: Sequence[nn.Module]) -> list[object]:
 
 
 class _Quiet:
-    """A listener that counts the dropouts, and leaves their noise out."""
+    """A listener that counts the dropouts, and leaves their noise out.
 
-    sites = masks = coins = (
-        0  # The last two count the model's own draws: arrays, and single numbers.
-    )
+    Training mode may update statistics or weights, and none of that may last.
+    """
+
+    def __init__(self, runs: Runs) -> None:
+        self.sites = self.attention = self.plain_attention = self.updates = 0
+        self.masks = self.coins = 0  # The model's own draws: of arrays, and of single numbers.
+        own = (x for m in runs.modules for x in (*m._parameters.values(), *m._buffers.values()))
+        held = [x for x in own if x is not None] if runs.gated else []
+        self._state, self._held = runs.state, {*map(storage_of, held)} - {None}
 
     def __call__(self, function: Any, traits: Traits, args: Any, kwargs: Any, targets: Any) -> Any:
+        for target in targets:
+            if storage_of(target) in self._held and not self._state.covers(target):
+                self._state.keep(target)
+                self.updates += 1
+        if traits.name.endswith(("batch_norm", "instance_norm")):  # They write to statistics.
+            self.updates += bool(kwargs.get("training"))
+            args, kwargs = (replaced(own, Tensor, self._shielded) for own in (args, kwargs))
+        self.plain_attention += function is F.scaled_dot_product_attention
         if function is scale:
             self.sites += 1
             return args[0].clone()
         if function is attend:
             self.sites += 1
+            self.attention += 1
             causal, options = args[5]
             options = {name: value for name, value in options.items() if name != "merged"}
-            return F.scaled_dot_product_attention(*args[:4], 0.0, causal, **options).contiguous()
+            options |= {"attn_mask": args[3], "is_causal": causal}
+            return F.scaled_dot_product_attention(*args[:3], **options).contiguous()
         if function is sample_layer:
             x, layer = args
             return layer._map(x, layer._mean_weight(layer.prune_in_training), layer.bias)
         if not is_drawing(traits, kwargs):
             return function(*args, **kwargs)
         # A seed must give the same samples whether or not the verdict is known already.
-        with torch.random.fork_rng(
-            [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        ):
+        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        with torch.random.fork_rng(devices):
             result = function(*args, **kwargs)
         if any(x.dim() for x in tensors_of([result])):
             self.masks += 1
@@ -85,55 +111,67 @@ class _Quiet:
             self.coins += 1
         return result
 
+    def _shielded(self, tensor: Tensor) -> Tensor:
+        return tensor.clone() if storage_of(tensor) in self._held else tensor
+
 
 class _Trial(NamedTuple):
-    output: Tensor
+    outputs: list[Tensor] | None  # All that the model returned, or None if it raised.
     counts: _Quiet
 
 
 def _try(runs: Runs, modules: Sequence[nn.Module]) -> _Trial:
-    runs.gated, counts = modules, _Quiet()
-    return _Trial(runs.run(counts), counts)
+    runs.gated = modules
+    counts = _Quiet(runs)
+    try:
+        result = runs.whole_result(counts)
+        return _Trial(tensors_in(result) or tensors_in(getattr(result, "__dict__", ())), counts)
+    except Exception as error:  # In training mode it may want targets, for instance.
+        if not modules or isinstance(error, torch.OutOfMemoryError):
+            raise
+        return _Trial(None, counts)
 
 
 def _is_close(found: Tensor, expected: Tensor) -> bool:
     """In another mode, attention may take another kernel."""
+    if not expected.is_floating_point():
+        return True  # Rounding may have changed a choice.
     tolerance = max(1e-3, 8 * torch.finfo(expected.dtype).eps)
     found, expected = (x.float().nan_to_num(0, 0, 0) for x in (found, expected))
     return bool((found - expected).norm() <= tolerance * expected.norm())
 
 
+def _reveals(runs: Runs, modules: list[nn.Module], usual: _Trial) -> bool | None:
+    """Return whether training mode adds dropout to these, or None if it does something else."""
+    (outputs, counts), before = _try(runs, modules), usual.counts
+    expected, alone = usual.outputs or [], len({*map(type, modules)}) == 1
+    if outputs is None or [x.shape for x in outputs] != [x.shape for x in expected]:
+        # An auxiliary head's dropout does not count, but that of attention in the trunk does.
+        is_hiding = counts.attention > before.attention and before.plain_attention > 0
+    else:
+        is_hiding = counts.sites > before.sites
+        if counts.updates == before.updates:
+            # A dropout of its own cannot be left out, so then there is nothing to compare.
+            if counts.masks > before.masks and alone and _mentions(type(modules[0])).own_dropout:
+                return True
+            same_draws = (counts.masks, counts.coins) == (before.masks, before.coins)
+            if same_draws and all(map(_is_close, outputs, expected)):
+                return is_hiding
+    if is_hiding and alone:
+        raise RuntimeError(
+            f"{name_in(runs.model, modules[0])} drops only in training mode, where it also "
+            "computes something else. Move one of the two into a module of its own."
+        )
+    return None
+
+
 def _needing_training(runs: Runs, candidates: list[nn.Module]) -> frozenset[type]:
-    usual, classes = _try(runs, []), frozenset(map(type, candidates))
-
-    def reveals(chosen: frozenset[type]) -> bool | None:
-        """Return whether training mode adds noise to these, or None if it does something else."""
-        modules = [module for module in candidates if type(module) in chosen]
-        try:
-            output, counts = _try(runs, modules)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # It may want targets, or return more.
-            return None
-        more_sites, alone = counts.sites > usual.counts.sites, len(chosen) == 1
-        if output.shape != usual.output.shape:
-            return None
-        if counts.masks > usual.counts.masks:  # Its own dropout, which cannot be left out.
-            return alone or None
-        if counts.coins == usual.counts.coins and _is_close(output, usual.output):
-            return more_sites
-        if more_sites and alone:
-            raise RuntimeError(
-                f"{name_in(runs.model, modules[0])} drops only in training mode, where it also "
-                "computes something else. Have it call its dropout in eval() too: a dropout module, "
-                "or F.dropout with training=self.training, does nothing there."
-            )
-        return None
-
-    together = reveals(classes)
-    if together is None and len(classes) > 1:
-        return frozenset(cls for cls in classes if reveals(frozenset([cls])))
-    return classes if together else frozenset()
+    usual, classes = _try(runs, []), dict.fromkeys(map(type, candidates))
+    together = _reveals(runs, candidates, usual)
+    if together is not None or len(classes) == 1:
+        return frozenset(classes if together else ())
+    groups = {cls: [module for module in candidates if type(module) is cls] for cls in classes}
+    return frozenset(cls for cls, own in groups.items() if _reveals(runs, own, usual))
 
 
 def gated_modules(runs: Runs) -> list[nn.Module]:

@@ -12,13 +12,21 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lbd._prediction.noise import NOISE, Factors, attend, scale
 from lbd._prediction.operations import Traits, is_drawing, replaced, tensors_of
+from lbd._prediction.products import linear
+from lbd_kernels import torch_private
 
 MOST_PASSES, _MOST_BYTES = 128, 2**32
 _SAMPLE = "leave out linearise=True"
+CUT_OFF = (
+    "linearise=True cannot follow the noise through checkpointing, torch.inference_mode or a "
+    f"custom autograd function that drops. Turn that off in eval(), or {_SAMPLE}."
+)
+_TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__float__"}
 
 
 class _Layout(NamedTuple):
@@ -85,11 +93,8 @@ class Lineariser:
 
     def _site(self, mean: Tensor, deviation: Tensor, shape: Sequence[int]) -> Tensor:
         """Return ``mean + deviation * noise``, for noise of that shape which is zero."""
-        if torch.is_inference_mode_enabled():
-            raise RuntimeError(
-                "linearise=True needs gradients, but the model turns on torch.inference_mode. Use "
-                f"torch.no_grad there, or {_SAMPLE}."
-            )
+        if not torch_private.outside_custom_forward():
+            raise RuntimeError(CUT_OFF)
         if mean.device not in self._anchors:
             self._anchors[mean.device] = mean.new_zeros((), requires_grad=True)
         index, effects, anchor = len(self._shapes), self._effects, self._anchors[mean.device]
@@ -131,20 +136,29 @@ class Lineariser:
 
     def __call__(self, function: Any, traits: Traits, args: Any, kwargs: Any, targets: Any) -> Any:
         tensors = tensors_of((*args, *kwargs.values()) if kwargs else args)
+        if targets and isinstance(targets[0], nn.Parameter):  # A lazy layer's first call.
+            return function(*args, **kwargs)
         if tensors and not torch.is_grad_enabled():  # Noise passes through a frozen part too.
+            if torch.is_inference_mode_enabled() and any(x.grad_fn for x in tensors):
+                raise RuntimeError(CUT_OFF)
             with torch.enable_grad():
                 return self(function, traits, args, kwargs, targets)
         if self._drawn:
             self.refuse_draws(tensors)
-        if any(isinstance(tensor, nn.Parameter) for tensor in tensors):  # They need no graph.
-            args, kwargs = replaced((args, kwargs), nn.Parameter, Tensor.detach)
+        if nn.Parameter in map(type, tensors):  # They need no graph.
+            args, kwargs = (replaced(own, nn.Parameter, Tensor.detach) for own in (args, kwargs))
         if function in NOISE:
             if function is scale:
                 return self._scale(*args)
             return self._attend(*args[:6]) if function is attend else self._variational(*args)
         if traits.name in ("detach", "data", "detach_") and args[0].grad_fn is not None:
             return args[0] if traits.writes else args[0].view_as(args[0])
-        result = function(*args, **kwargs)
+        if traits.name in _TO_PYTHON and args[0].grad_fn is not None:
+            raise RuntimeError(
+                f"The model calls {traits.name}() on a noisy tensor, which leaves no gradient to "
+                f"follow. Keep the value in a tensor, or {_SAMPLE}."
+            )
+        result = (linear if function is F.linear else function)(*args, **kwargs)
         if is_drawing(traits, kwargs):
             self._drawn |= {id(tensor): (tensor, traits.name) for tensor in tensors_of([result])}
         return result
@@ -165,7 +179,8 @@ class Lineariser:
             raise
         except RuntimeError as error:
             raise RuntimeError(
-                f"linearise=True needs a backward pass, which failed: {error} Mend that, or {_SAMPLE}."
+                f"linearise=True needs a backward pass, which failed: {error} "
+                f"Mend that, or {_SAMPLE}."
             ) from error
         effects = self._effects.copy()
         self._effects.clear()
@@ -211,9 +226,8 @@ class Lineariser:
     ) -> Tensor:
         total = like.new_zeros(())
         for site, sizes in splits.items():
-            # [examples, outputs, the site's numbers for one example]
-            own = torch.stack([each[site].reshape(sizes).transpose(0, 1) for each in effects], 1)
-            own = own.flatten(2)
+            own = torch.stack([each[site].reshape(sizes) for each in effects])
+            own = own.permute(2, 0, 1, 3).flatten(2)  # [examples, outputs, the site's numbers]
             total = total + (own @ own.mT).to(like)
         return total.expand(len(like), len(effects), len(effects))
 
@@ -232,11 +246,12 @@ class Lineariser:
         like = output.new_empty(batch, dtype=torch.promote_types(output.dtype, torch.float32))
         if (size := 4 * (count - 1) * sum(map(math.prod, self._shapes))) > _MOST_BYTES:
             raise ValueError(
-                f"linearise=True would hold {size / 2**30:.0f} GiB of gradients for {count} outputs. "
-                f"Pass fewer examples at a time, pick fewer outputs with output=, or {_SAMPLE}."
+                f"linearise=True would hold {size / 2**30:.0f} GiB of gradients for {count} "
+                "outputs. Pass fewer examples at a time, pick fewer outputs with output=, or "
+                f"{_SAMPLE}."
             )
         effects = [self._backward(output, direction) for direction in directions]
-        whole = {site: (1, 1, -1) for site in effects[0]}
+        whole = dict.fromkeys(effects[0], (1, 1, -1))
         if batch == 1:
             return self._gram(effects, whole, like)
 
@@ -255,7 +270,8 @@ class Lineariser:
             raise ValueError(
                 f"Some of this model's noise reaches several rows of its output, so linearise=True "
                 f"needs a backward pass for each of {batch * count:,} outputs, and takes at most "
-                f"{MOST_PASSES}. Pass fewer examples at a time, put them first with output=, or {_SAMPLE}."
+                f"{MOST_PASSES}. Pass fewer examples at a time, put them first with output=, "
+                f"or {_SAMPLE}."
             )
         rows = torch.eye(batch, dtype=output.dtype, device=output.device)[:, :, None]
         each = ([self._backward(output, own * row) for own in directions] for row in rows)

@@ -3,7 +3,7 @@
 import copy
 import enum
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -61,9 +61,16 @@ def _contents(module: nn.Module) -> dict[str, tuple[Any, Any]]:
     return {name: (v, v.copy() if type(v) in (list, dict) else v) for name, v in values}
 
 
-def _held(contents: Mapping[str, tuple[Any, Any]]) -> list[Tensor]:
-    values = (held for _, held in contents.values())
-    return [x for v in values if isinstance(v, (Tensor, list, dict, tuple)) for x in tensors_in(v)]
+def _tensors(module: nn.Module) -> dict[int, Tensor]:
+    """Return the module's own buffers, and the tensors in its attributes, by ``id``."""
+    own, found = vars(module), list[Tensor]()
+    for name in own.keys() - _NOT_STATE:
+        kind = type(value := own[name])
+        if kind in (list, tuple, dict):
+            found += tensors_in(value) if value else ()
+        elif issubclass(kind, Tensor):
+            found.append(value)
+    return {id(tensor): tensor for tensor in found}
 
 
 class ModelState:
@@ -73,40 +80,43 @@ class ModelState:
         self._modules = modules
         # torch's layers and lbd's keep nothing in eval(). A lazy module's first call must last.
         self._saved = {
-            m: _contents(m)
+            m: (_tensors(m), _contents(m))
             for m in modules
             if not type(m).__module__.startswith(("torch.nn.", "lbd."))
             and not isinstance(m, LazyModuleMixin)
         }
         self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self.trained: set[nn.Module] = set()  # They have run in training mode, and may count steps.
 
     @functools.cached_property
     def tensors(self) -> dict[int, Tensor]:
         """The buffers and attributes that existed before the first run, by ``id``."""
-        found = [x for contents in self._saved.values() for x in _held(contents)]
-        found += [x for m in self._modules if m not in self._saved for x in m._buffers.values()]
-        return {id(x): x for x in found}
+        found = [x for own, _ in self._saved.values() for x in own.values()]
+        others = (x for m in self._modules if m not in self._saved for x in m._buffers.values())
+        return {id(x): x for x in (*found, *others) if x is not None}
 
     @functools.cached_property
     def _storages(self) -> set[Any]:
-        return {storage_of(x) for own in self._saved.values() for x in _held(own)} - {None}
+        return {storage_of(x) for own, _ in self._saved.values() for x in own.values()} - {None}
 
-    def before_writing(self, target: Tensor) -> None:
-        if self._storages and storage_of(target) in self._storages:
-            self._overwritten.append((target, target.detach().clone()))
+    def covers(self, target: Tensor) -> bool:
+        """Whether a tensor is in the memory of the state. Weights are no part of that."""
+        return bool(self._storages) and storage_of(target) in self._storages
+
+    def keep(self, target: Tensor) -> None:
+        """Call this before a tensor is written to, and :meth:`restore` will undo the writing."""
+        self._overwritten.append((target, target.detach().clone()))
 
     def restore(self) -> None:
-        """Undo the runs' changes to each module whose tensors have changed."""
+        """Undo the runs' changes to each module whose tensors have changed, and to ``trained``."""
         written = {storage_of(target) for target, _ in self._overwritten}
         while self._overwritten:
             target, values = self._overwritten.pop()
             target.detach().copy_(values)
-        for module, saved in self._saved.items():
-            now = _contents(module)
-            old, new = _held(saved), _held(now)
-            edited = written and not written.isdisjoint(map(storage_of, old))
-            if edited or {*map(id, old)} != {*map(id, new)}:
-                for name in now.keys() - saved.keys():
+        for module, (tensors, saved) in self._saved.items():
+            edited = written and not written.isdisjoint(map(storage_of, tensors.values()))
+            if edited or module in self.trained or tensors.keys() != _tensors(module).keys():
+                for name in vars(module).keys() - _NOT_STATE - saved.keys():
                     del vars(module)[name]
                 for name, (value, held) in saved.items():
                     vars(module)[name] = value

@@ -10,9 +10,10 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import disable_saved_tensors_hooks
 
 from lbd._common.modes import no_cudnn
-from lbd._prediction.gradients import MOST_PASSES, Lineariser
+from lbd._prediction.gradients import CUT_OFF, MOST_PASSES, Lineariser
 from lbd._prediction.heads import Makers
 from lbd._prediction.runs import Runs
 from lbd._prediction.summary import Accumulator, Prediction, class_dim_of
@@ -83,7 +84,8 @@ def linearised(runs: Runs, keep: int, class_dim: int | None, kind: str | None) -
     listener, makers = Lineariser(), Makers()
     recurrent = any(isinstance(module, nn.RNNBase) for module in runs.modules)
     # cuDNN's recurrent layers have no backward in eval().
-    with torch.enable_grad(), no_cudnn if recurrent else nullcontext():
+    cudnn = no_cudnn if recurrent else nullcontext()
+    with torch.enable_grad(), cudnn, disable_saved_tensors_hooks(CUT_OFF):
         output = runs.run(listener, makers)
         listener.refuse_draws([output])
         dim = class_dim_of(output, class_dim)

@@ -11,14 +11,16 @@ from torch import Tensor
 RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 # torch marks these as random. Those that drop are rewritten before anything asks.
 _DROPPING = {F.scaled_dot_product_attention, F.multi_head_attention_forward, *RECURRENT}
-_DESCRIBING = frozenset(
-    "__len__ device dim dtype element_size get_device grad_fn is_complex is_contiguous is_cpu "
-    "is_cuda is_floating_point is_inference is_leaf is_meta is_mps is_nested is_quantized "
-    "is_sparse is_xla is_xpu itemsize layout ndim ndimension nelement numel requires_grad "
-    "result_type shape size stride".split()
-)
-_IN_PLACE = "add and floordiv lshift mod mul or pow rshift sub truediv xor".split()
-_WRITING = frozenset({"__setitem__", *(f"__i{name}__" for name in _IN_PLACE)})
+_DESCRIPTIONS = """
+    __len__ device dim dtype element_size get_device grad_fn is_complex is_contiguous is_cpu is_cuda
+    is_floating_point is_inference is_leaf is_meta is_mps is_nested is_quantized is_sparse is_xla
+    is_xpu itemsize layout ndim ndimension nelement numel requires_grad result_type shape size
+    stride
+"""
+_IN_PLACE = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
+_DESCRIBING = frozenset(_DESCRIPTIONS.split())
+_WRITING = frozenset({"__setitem__", *(f"__i{name}__" for name in _IN_PLACE.split())})
+_PLAIN = frozenset({int, float, bool, str, type(None), torch.Size, torch.dtype, torch.device})
 
 
 class Traits(NamedTuple):
@@ -54,25 +56,35 @@ def tensors_of(values: Any) -> list[Tensor]:
     """Return the tensors among a call's arguments or results, which come as an iterable."""
     found = []
     for value in values:
-        if isinstance(value, Tensor):
+        if (kind := type(value)) in _PLAIN:
+            continue
+        if issubclass(kind, Tensor):
             found.append(value)
-        elif isinstance(value, tuple | list):
+        elif issubclass(kind, (tuple, list)):
             found += tensors_of(value)
-        elif type(value) is slice:
+        elif kind is slice:
             found += tensors_of((value.start, value.stop, value.step))
     return found
 
 
 def replaced(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """Return arguments, with ``change`` applied to each one of that kind."""
-    if isinstance(value, kind):
+    own = type(value)
+    if own is dict:
+        return value and dict(zip(value, replaced([*value.values()], kind, change), strict=True))
+    if issubclass(own, kind):
         return change(value)
-    if isinstance(value, tuple | list) and type(value) is not torch.Size:
-        parts = [replaced(part, kind, change) for part in value]
-        return parts if isinstance(value, list) else tuple(parts)
-    if type(value) is dict:
-        return {name: replaced(part, kind, change) for name, part in value.items()}
-    if type(value) is slice:
+    if issubclass(own, (tuple, list)):
+        parts = [
+            part
+            if type(part) in _PLAIN
+            else change(part)
+            if issubclass(type(part), kind)
+            else replaced(part, kind, change)
+            for part in value
+        ]
+        return parts if issubclass(own, list) else tuple(parts)
+    if own is slice:
         return slice(*replaced((value.start, value.stop, value.step), kind, change))
     return value
 

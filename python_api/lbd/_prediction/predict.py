@@ -58,16 +58,23 @@ def mc_predict(
     model_kwargs: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Prediction:
-    """Run ``model(*args, **kwargs)`` many times with its noise on, and summarise the outputs.
+    """Run ``model(*args, **kwargs)`` with its noise on, and summarise the outputs.
 
-    Dropout modules, lbd's and stock ones, and variational layers are sampled. All else runs as in
-    ``eval()``, so BatchNorm is frozen. Gradients are off, and every flag is put back afterwards,
-    also after an error. Other threads may go on using a model that is in ``eval()``: they get no
-    noise. It raises if nothing random ran.
+    The noise is that of dropout in any form, converted or not, and of variational layers. All else
+    runs as in ``eval()``, so BatchNorm is frozen. The model, its gradients and the arguments are
+    left as they were, also after an error. Other threads may go on using a model that is in
+    ``eval()``: they get no noise. It raises if nothing random ran.
+
+    The model's Python usually runs once. Its operations that depend on the noise are then repeated
+    for the other samples, in batches.
 
     Args:
         model: Any module.
-        samples: The number of runs.
+        samples: The number of samples.
+        linearise: Take the outputs to be normal, with the covariance that their gradients give to
+            first order. That costs a backward pass for each of an example's outputs, of which there
+            may be 128. The summaries are then not random, and ``samples`` are drawn from that
+            normal distribution. If the outputs are probabilities, their logits are what is normal.
         output: Picks the tensor from the model's result: a key, an index or a function. By default
             the result itself, or its ``logits``, ``out`` or ``last_hidden_state``.
         output_kind: What that tensor holds. For one class of several: ``"logits"``, ``"probs"`` or
@@ -96,6 +103,8 @@ def mc_predict(
         >>> result = mc_predict(model, torch.randn(5, 4), samples=20)
         >>> result.samples.shape, result.probs.shape, result.mutual_information.shape
         (torch.Size([20, 5, 3]), torch.Size([5, 3]), torch.Size([5]))
+        >>> mc_predict(nn.Dropout(0.5), torch.tensor([[1.0, 3.0]]), linearise=True).variance
+        tensor([[1., 9.]])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(

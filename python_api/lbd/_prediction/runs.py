@@ -43,7 +43,8 @@ class _Mode(TorchFunctionMode):
         runs.has_met_noise |= func in NOISE
         targets = targets_of(traits, args, kwargs)
         for target in targets:
-            runs.state.before_writing(target)
+            if runs.state.covers(target):
+                runs.state.keep(target)
         result = self._listener(func, traits, args, kwargs, targets)
         if self._makers is not None:
             self._makers.note(traits.name, args, result, targets)
@@ -82,15 +83,16 @@ class Runs:
     def need_to_see(self, option: str) -> None:
         if self.unseen:
             raise ValueError(
-                f"{option} cannot reach the noise in {name_in(self.model, self.unseen[0])}, which is "
-                f"scripted or inside nn.DataParallel. Pass the plain module, or leave out {option}."
+                f"{option} cannot reach the noise in {name_in(self.model, self.unseen[0])}, which "
+                "is scripted or inside nn.DataParallel. Pass the plain module, or leave out "
+                f"{option}."
             )
 
     def nothing_random(self) -> RuntimeError:
         return RuntimeError(
             f"Nothing random ran in this {type(self.model).__name__}, so its uncertainty would be "
-            'zero. If its dropout rates are 0, run lbd.convert(model, "frozen", p=0.1) first. If it '
-            "has no dropout, give convert insert as well."
+            'zero. If its dropout rates are 0, run lbd.convert(model, "frozen", p=0.1) first. If '
+            "it has no dropout, pass insert= to convert as well."
         )
 
     @contextmanager
@@ -108,13 +110,21 @@ class Runs:
             stack.callback(self.state.restore)
             yield
 
-    def run(self, listener: Listener = _just_run, makers: Makers | None = None) -> Tensor:
+    def _call(self, mode: _Mode, finish: Callable[[Any], Any]) -> Any:
         if self._has_run:
             self.state.restore()
         self._has_run, self.copies = True, {}
         args, kwargs = copied((self.args, self.kwargs), self.copies)
+        self.state.trained.update(self.gated)
         with ExitStack() as stack:
             for module in self.gated:
                 stack.enter_context(routed(module, in_training(module)))
-            with _Mode(self, listener, makers):
-                return pick(self.model(*args, **kwargs), self.output)
+            with mode:
+                return finish(self.model(*args, **kwargs))
+
+    def run(self, listener: Listener = _just_run, makers: Makers | None = None) -> Tensor:
+        """Return the output that the caller picks. The listener sees the picking too."""
+        return self._call(_Mode(self, listener, makers), lambda result: pick(result, self.output))
+
+    def whole_result(self, listener: Listener) -> Any:
+        return self._call(_Mode(self, listener, None), lambda result: result)

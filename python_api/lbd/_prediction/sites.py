@@ -71,7 +71,7 @@ def _one_draw_of_the_weights(layer: VariationalLayer) -> Forward:
 
 
 def path_rate(module: nn.Module) -> float | None:
-    """Return the rate of another library's drop path, if a trial shows that it is an ordinary one."""
+    """Return the rate of another library's drop path, if a trial shows it to be ordinary."""
     for recipe in _PATHS:
         if type(module).__name__.endswith(recipe.suffix) and recipe.rate in vars(module):
             rate = float(vars(module)[recipe.rate] or 0)
@@ -113,7 +113,7 @@ class Sites:
         return scale(x, tuple(sizes), factors)
 
     def _drop(self, layer: Any, x: Tensor, p: float, fused: Any, dim: int | None = None) -> Tensor:
-        """Stand in for ``BernoulliDropout._drop``. ``dim`` is that of the examples, if it is known."""
+        """Stand in for ``BernoulliDropout._drop``. ``dim`` is that of the examples."""
         features, count = layer._feature_dim(x.shape), layer.num_features
         if count is not None and x.dim() and x.shape[features] != count:
             return type(layer)._drop(layer, x, p, fused)  # It raises.
@@ -154,7 +154,7 @@ class Sites:
                 raise ValueError("A packed sequence cannot share its masks. Leave out share_masks.")
             return self._drop(layer, x, p, None, twin._batch_dim or 0)
 
-        twin = twin_of(
+        twin: Any = twin_of(
             layer,
             _forced=True,
             # A recurrent layer then leaves no dropout to cuDNN.

@@ -67,7 +67,7 @@ def _autocast(device: str) -> tuple[str, torch.dtype, bool] | None:
 
 
 def _other_generators() -> object:
-    state: Any = np.random.get_state()  # noqa: NPY002
+    state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2:]
 
 

@@ -1,0 +1,1 @@
+"""What the uncertainty from mc_predict is worth, and what it costs."""
