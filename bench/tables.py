@@ -1,5 +1,6 @@
 """Tables of numbers, as people and spreadsheets save them."""
 
+import csv
 import io
 import re
 from pathlib import Path
@@ -11,6 +12,11 @@ import pandas as pd
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _DIVIDERS = re.compile(r"""::|[\s,;|"']+""")
 _BLANKS = r"\s+"
+_COMMENT = re.compile(r'\s*"?#(?!N/A|[A-Z]+(/0)?[!?]|#+[,;])')  # Not a spreadsheet's #REF! or ###.
+# A number with a unit, a currency, or odd signs or separators. Or a mark for a missing one.
+_NEARLY_A_NUMBER = re.compile(
+    r"([a-z]{3} )?\W*\d[\d.,'_\s]*([ed][-+]?\d+)?\D{0,6}|[-?.]|#?n/?a|nan|null|none", re.IGNORECASE
+)
 
 
 class Table(NamedTuple):
@@ -30,6 +36,33 @@ def _first_row(lines: list[str]) -> int:
         if is_damaged or (numbers and all(numbers)):
             return i
     raise ValueError("it has no line of numbers")
+
+
+def _is_row(line: str, row: str, separator: str) -> bool:
+    """Whether a line has numbers wherever this row has. Names of several words may hide that."""
+    own, theirs = (
+        [bool(_NUMBER.fullmatch(cell.strip(' "'))) for cell in _cells(text, separator)]
+        for text in (line, row)
+    )
+    return own == theirs and any(own)
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator != _BLANKS:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return line.split("\t") if "\t" in line else line.split()
+
+
+def _check_left_out(cells: pd.DataFrame, filled: np.ndarray) -> None:
+    """Only a column of names may be left out, or an empty one at the edge of the table."""
+    used = np.flatnonzero(filled)
+    for place in np.flatnonzero(~filled):
+        column = [cell.strip() for cell in cells.iloc[:, place].dropna() if cell.strip()]
+        near = [cell for cell in column if _NEARLY_A_NUMBER.fullmatch(cell)]
+        if 2 * len(near) > len(column):
+            raise ValueError(f"its column {place + 1} has {near[0]!r}. Save it as plain numbers")
+        if not column and len(used) and used[0] < place < used[-1]:
+            raise ValueError(f"its column {place + 1} is empty. Fill it in, or delete it")
 
 
 def _separator(row: str) -> str:
@@ -53,13 +86,18 @@ def _decimal(body: str, separator: str) -> str:
 def read(path: Path) -> Table:
     """Return a table with no cell missing. It raises OSError or ValueError, with the cause."""
     lines = path.read_text(encoding="utf-8-sig").replace("::", "|").splitlines()
+    lines = [line for line in lines if line.strip() and not _COMMENT.match(line)]
     first = _first_row(lines)
-    separator, body = _separator(lines[first]), "\n".join(lines[first:])
+    separator = _separator(lines[first])
+    while first and _is_row(lines[first - 1], lines[first], separator):
+        first -= 1
+    body = "\n".join(lines[first:])
     options = {"sep": separator, "header": None, "skipinitialspace": True}
     frame = pd.read_csv(io.StringIO(body), decimal=_decimal(body, separator), **options)
     frame = frame.dropna(how="all")
-    # A column with no number at all, such as one of names, is left out.
     filled = frame.apply(pd.to_numeric, errors="coerce").notna().any().to_numpy()
+    cells = pd.read_csv(io.StringIO(body), dtype=str, keep_default_na=False, **options)
+    _check_left_out(cells, filled)
     values = frame.loc[:, filled].to_numpy(np.float64)
     if len(gaps := np.flatnonzero(~np.isfinite(values).all(1))):
         raise ValueError(f"its row {gaps[0] + 1} of numbers has a value missing")
