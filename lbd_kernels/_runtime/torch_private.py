@@ -29,6 +29,7 @@ try:
     from torch import _disable_dynamo as disable_dynamo
     from torch._C import _are_functorch_transforms_active as _functorch_is_active
     from torch._C import _is_fwd_grad_enabled as outside_custom_forward
+    from torch._C import _is_torch_function_mode_enabled as in_function_mode
     from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
     from torch.nn.common_types import _size_1_t as Size1d
     from torch.nn.common_types import _size_2_t as Size2d

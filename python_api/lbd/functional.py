@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.fx import Proxy
+from torch.overrides import handle_torch_function
 
 from lbd._common.losses import check_type, misfit
 from lbd._common.modules import check_number
@@ -23,10 +24,16 @@ from lbd_kernels import (
     check_input,
     is_token,
     prepare_dropout,
+    torch_private,
     without_noise,
 )
 
 __all__ = ["dropout", "dropout_pair", "pair_loss", "scaled_dot_product_attention"]
+
+
+def _is_watched() -> bool:
+    """Whether a torch function mode, such as that of ``mc_predict``, is to see the call whole."""
+    return not torch.compiler.is_compiling() and torch_private.in_function_mode()
 
 
 def _check_logit(keep_logit: object) -> None:
@@ -108,6 +115,11 @@ def dropout(
             return operand.tracer.create_proxy(
                 "call_function", dropout, (input, keep_logit), keywords
             )  # type: ignore[return-value]
+    if _is_watched():
+        options = {"channels": channels, "training": training, "activation": activation}
+        return handle_torch_function(
+            dropout, (), input, keep_logit, **options, bias=bias, residual=residual
+        )
     fused = None
     if bias is not None or activation is not None or residual is not None:
         fused = _gather(input, channels, bias, activation, residual)
@@ -264,12 +276,18 @@ def scaled_dot_product_attention(
         dropout_p = check_number("dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p is a chance: it must be in [0, 1], not {dropout_p}.")
-    if keep_logit is None:
-        return attention(operands, dropout_p, is_causal, scale, enable_gqa)
-    _check_logit(keep_logit)
-    if dropout_p or keep_logit.numel() != 1:
-        raise ValueError(
-            f"Attention has one rate, but got dropout_p={dropout_p} and a keep_logit of shape "
-            f"{tuple(keep_logit.shape)}. Pass dropout_p alone, or a keep_logit with one element."
+    if keep_logit is not None:
+        _check_logit(keep_logit)
+        if dropout_p or keep_logit.numel() != 1:
+            raise ValueError(
+                f"Attention has one rate, but got dropout_p={dropout_p} and a keep_logit of shape "
+                f"{tuple(keep_logit.shape)}. Pass dropout_p alone, or a keep_logit with one "
+                "element."
+            )
+    if _is_watched():
+        options = {"scale": scale, "enable_gqa": enable_gqa, "keep_logit": keep_logit}
+        return handle_torch_function(
+            scaled_dot_product_attention, (), *operands, dropout_p, is_causal, **options
         )
-    return attention(operands, keep_logit, is_causal, scale, enable_gqa)
+    rate = dropout_p if keep_logit is None else keep_logit
+    return attention(operands, rate, is_causal, scale, enable_gqa)

@@ -66,6 +66,19 @@ class MultiHead(nn.Module):
         return self.inner(x, x, x, need_weights=self.need_weights)[0].reshape(-1, 2, 3, 4)
 
 
+class OurFunctions(nn.Module):
+    def __init__(self, attends):
+        super().__init__()
+        self.attends, self.logit = attends, nn.Parameter(torch.tensor([1.0, 0.0]))
+
+    def forward(self, x):
+        if self.attends:
+            logit = self.logit[0] if self.training else None
+            return lbd.functional.scaled_dot_product_attention(x, x, x, keep_logit=logit)
+        options = {"channels": True, "activation": "relu", "residual": x}
+        return lbd.functional.dropout(x, self.logit, training=self.training, **options)
+
+
 def converted(build, **options):
     model = nn.Sequential(build())
     lbd.convert(model, "learnable" if options else "frozen", **options)
@@ -93,6 +106,8 @@ NOISES = {
     "F.dropout": Functional,
     "F.dropout, converted": functools.partial(converted, Functional),
     "F.dropout, learned": functools.partial(converted, Functional, learn="all"),
+    "functional.dropout": lambda: OurFunctions(False),
+    "functional attention": lambda: OurFunctions(True),
     "under an if": Gated,
     "timm's DropPath": lambda: timm.layers.DropPath(0.3),
     "StochasticDepth": lambda: StochasticDepth(0.3, "row"),

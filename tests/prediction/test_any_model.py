@@ -175,11 +175,23 @@ def test_a_rate_that_is_set_later_is_found():
     assert lbd.mc_predict(model, x).variance.min() > 1e-6
 
 
+@torch.library.custom_op("lbd_tests::fused", mutates_args=())
+def fused(x: torch.Tensor, p: float) -> torch.Tensor:
+    return F.dropout(x, p).clone()
+
+
+class Foreign(nn.Module):
+    attention_dropout = 0.3
+
+    def forward(self, x):
+        return fused(x, self.attention_dropout if self.training else 0.0)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize(
     "build",
-    [lambda: timm.layers.DropBlock2d(0.3, 2), lambda: torch.jit.script(nn.Dropout(0.3))],
-    ids=["DropBlock", "scripted"],
+    [lambda: timm.layers.DropBlock2d(0.3, 2), lambda: torch.jit.script(nn.Dropout(0.3)), Foreign],
+    ids=["DropBlock", "scripted", "another library's operator"],
 )
 def test_noise_of_an_unknown_kind_is_sampled_but_not_linearised(build):
     model, x = nn.Sequential(build(), nn.Dropout(0.05)).eval(), torch.rand(1, 2, 5, 5)

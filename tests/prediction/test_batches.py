@@ -71,6 +71,19 @@ def write_through_data(m, x):
     return h
 
 
+def edit_a_constants_data(m, x):
+    h = x + 1
+    y = m.drop(x) * h
+    h.data.mul_(5)
+    return y
+
+
+def write_through_a_reshape(m, x):
+    h = torch.randn_like(m.drop(x).T)
+    h.reshape(-1).zero_()  # A copy here, but a view if h were contiguous.
+    return h
+
+
 def own_autocast(m, x):
     with torch.autocast("cpu"):
         return (m.drop(x) @ x.T).float()
@@ -106,6 +119,11 @@ PROGRAMS = {
     "drops as a statement": (drop_as_a_statement, True),
     "writes through data": (write_through_data, True),
     "its own autocast": (own_autocast, True),
+    "writes through a reshape": (write_through_a_reshape, True),
+    "rates for each example": (lambda m, x: lbd.functional.dropout(x, x[:, :1].tanh()), True),
+    "noisy rates": (lambda m, x: lbd.functional.dropout(x, 9 * (m.drop(x) != 0).float()), True),
+    "edits a constant's data": (edit_a_constants_data, False),
+    "nested": (lambda m, x: torch.cat(m.drop(torch.nested.as_nested_tensor(x)).unbind()), False),
     "writes through a view": (write_through_a_view, False),
     "edits a constant later": (edit_a_constant_later, False),
     "branches": (lambda m, x: h if (h := m.drop(x))[0, 0] else h + 3, False),

@@ -119,6 +119,22 @@ def test_wherever_the_examples_are(name):
         torch.testing.assert_close(linearised(model, x).variance, expected, rtol=0.12, atol=0)
 
 
+@pytest.mark.parametrize(
+    "reorder",
+    [
+        lambda h, order: h[torch.tensor(order)],
+        lambda h, order: h[order],
+        lambda h, order: torch.stack([h[i] for i in order]),
+        lambda h, order: torch.stack([*map(h.unbind().__getitem__, order)]),
+    ],
+)
+def test_a_proof_does_not_outlast_the_order_of_the_examples(reorder):
+    model = Net(lambda m, x, order: reorder(m.drop(x), order).sum(1), drop=nn.Dropout())
+    x = torch.randn(3, 5)
+    for order in ([0, 1, 2], [2, 0, 1]):
+        torch.testing.assert_close(linearised(model, x, order).variance, x[order].square().sum(1))
+
+
 @pytest.mark.parametrize("to", [None, "learnable", "variational"])
 def test_a_transformer_takes_one_backward_pass_for_each_output(to, monkeypatch):
     rates = {"hidden_dropout_prob": 0.02, "attention_probs_dropout_prob": 0.02}

@@ -92,7 +92,7 @@ class AttentionDropout(AtCall, nn.Dropout):  # type: ignore[misc]
         """Reach into the function, unless it would end in torch's kernel all the same."""
         query, key = args[first], args[first + 1]
         # transformers' eager function drops only if its module, the first argument, is training.
-        needed = self._shared or self._own_logit() is not None or (first and not args[0].training)
+        needed = self._own_logit() is not None or (first and not args[0].training)
         if needed or not is_accelerated(query) or query.is_nested:
             return reach(self, function, args, kwargs)
         if torch.compiler.is_compiling():
@@ -174,14 +174,12 @@ class AttentionDropout(AtCall, nn.Dropout):  # type: ignore[misc]
         return torch.cat(outputs)
 
     def _drop_weights(self, weights: Tensor, p: float) -> Tensor:
-        """For attention that stores its weights. A shared mask needs the examples first."""
-        x = torch.ones_like(weights[:1]) if self._shared else weights
+        """For attention that stores its weights."""
         keep_logit = self._logit(weights.shape[-1])
         if keep_logit is None:
-            y = self._drop(x, p, None)
-        else:  # This bypasses arm_loss, which would otherwise give the mask an antithetic twin.
-            y = prepare_dropout(x, keep_logit, ()).masked()
-        return weights * y if self._shared else y
+            return self._drop(weights, p, None)
+        # This bypasses arm_loss, which would otherwise give the mask an antithetic twin.
+        return prepare_dropout(weights, keep_logit, ()).masked()
 
 
 @uncompiled  # A graph would have to be compiled again for each new rate.

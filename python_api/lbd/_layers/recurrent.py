@@ -40,10 +40,6 @@ class RecurrentDropout(AtCall, nn.Dropout):  # type: ignore[misc]
 
     def _between(self, x: Tensor, p: float, packed: bool) -> Tensor:
         self._set_width(x.shape[-1])
-        if self._shared:
-            if packed or self._batch_dim is None:
-                raise ValueError("A packed sequence cannot share its masks. Leave out share_masks.")
-            return x * self._drop(torch.ones_like(x.narrow(self._batch_dim, 0, 1)), p, None)
         return self._drop(x, p, None)
 
     def _mask(

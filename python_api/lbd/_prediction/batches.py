@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lbd._prediction.noise import attend, sample_layer, scale
+from lbd._prediction.noise import NOISE, attend, sample_layer, scale
 from lbd._prediction.operations import RECURRENT, replaced, storage_of, tensors_of
 from lbd._prediction.products import linear
-from lbd._prediction.tape import Slot, Step, Tape, own_copy
+from lbd._prediction.tape import Slot, Step, Tape, is_view, own_copy
 from lbd_kernels import torch_private
 
 # The most bytes that a batch's noisy tensors take at once, unless one sample needs more. A CPU
@@ -72,8 +72,11 @@ def _own_copy(step: Step, values: _Values, count: int) -> list[Tensor]:
     return [torch.stack([step.args[0].constant] * count)]
 
 
-def _scale(step: Step, values: _Values, count: int) -> list[Tensor]:
+def _scale(step: Step, values: _Values, count: int) -> list[Tensor] | None:
     x, shape, factors = step.args
+    if factors.keep_logit in step.inputs:  # The rates depend on earlier noise.
+        return None
+    factors = replaced(factors, Slot, lambda slot: slot.constant)
     return [scale(_spread(x, values, count), (count, *shape), factors)]
 
 
@@ -116,7 +119,7 @@ def _recurrent(step: Step, values: _Values, count: int) -> list[Tensor] | None:
 
 
 def _vmapped(step: Step, values: _Values, count: int) -> list[Tensor] | None:
-    if step.draws or step.function is attend or step.function in RECURRENT:
+    if step.draws or step.function in NOISE or step.function in RECURRENT:
         return None
 
     def call(*tensors: Tensor) -> list[Tensor]:
@@ -173,6 +176,11 @@ def _run(tape: Tape, count: int) -> Tensor:
     for step in tape.steps:
         with nullcontext() if step.autocast is None else torch.autocast(*step.autocast):
             results = _call(step, values) if count == 1 else _batched(step, values, count)
+        if (
+            step.is_written_through
+            and is_view(results, map(values.get, step.inputs)) != step.is_view
+        ):
+            raise NotRepeatable
         for slot, result in zip(step.outputs, results, strict=True):
             # The model's code has chosen its later steps by these.
             if result.shape[count > 1 :] != slot.shape or result.dtype != slot.dtype:

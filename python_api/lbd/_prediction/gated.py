@@ -43,7 +43,9 @@ def _mentions(cls: type) -> _Mentions:
     names = " ".join(name for m in reading for name in bytecode.names_in(m)).lower()
     is_own = "drop" in cls.__name__.lower() or bool(_OWN_DROPOUT.search(names))
     return _Mentions(
-        bool(reading), is_own or "drop" in names or any(map(may_drop, reading)), is_own
+        bool(reading),
+        is_own or "drop" in names or "attention" in names or any(map(may_drop, reading)),
+        is_own,
     )
 
 
@@ -72,6 +74,7 @@ class _Quiet:
 
     def __init__(self, runs: Runs) -> None:
         self.sites = self.attention = self.plain_attention = self.updates = 0
+        self.has_foreign_draw = False
         self.masks = self.coins = 0  # The model's own draws: of arrays, and of single numbers.
         own = (x for m in runs.modules for x in (*m._parameters.values(), *m._buffers.values()))
         held = [x for x in own if x is not None] if runs.gated else []
@@ -125,6 +128,7 @@ def _try(runs: Runs, modules: Sequence[nn.Module]) -> _Trial:
     counts = _Quiet(runs)
     try:
         result = runs.whole_result(counts)
+        counts.has_foreign_draw = runs.foreign_draw is not None
         return _Trial(tensors_in(result) or tensors_in(getattr(result, "__dict__", ())), counts)
     except Exception as error:  # In training mode it may want targets, for instance.
         if not modules or isinstance(error, torch.OutOfMemoryError):
@@ -152,7 +156,8 @@ def _reveals(runs: Runs, modules: list[nn.Module], usual: _Trial) -> bool | None
         is_hiding = counts.sites > before.sites
         if counts.updates == before.updates:
             # A dropout of its own cannot be left out, so then there is nothing to compare.
-            if counts.masks > before.masks and alone and _mentions(type(modules[0])).own_dropout:
+            is_own = counts.masks > before.masks and _mentions(type(modules[0])).own_dropout
+            if alone and (is_own or counts.has_foreign_draw > before.has_foreign_draw):
                 return True
             same_draws = (counts.masks, counts.coins) == (before.masks, before.coins)
             if same_draws and all(map(_is_close, outputs, expected)):

@@ -26,6 +26,8 @@ CUT_OFF = (
     "linearise=True cannot follow the noise through checkpointing, torch.inference_mode or a "
     f"custom autograd function that drops. Turn that off in eval(), or {_SAMPLE}."
 )
+_MOVING = {"__getitem__", "__setitem__", "select", "narrow", "roll", "flip", "permute", "transpose"}
+_INDEXING = "index", "gather", "scatter", "take", "embedding", "_pack", "_pad", "masked_scatter"
 _TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__float__"}
 
 
@@ -49,6 +51,13 @@ class _Layout(NamedTuple):
 # For each model, the kind of call that was last proved, and its sites' layouts.
 _proved: weakref.WeakKeyDictionary[nn.Module, tuple[object, list[_Layout]]]
 _proved = weakref.WeakKeyDictionary()
+
+
+def own_noise(function: str) -> RuntimeError:
+    return RuntimeError(
+        f"The model draws noise of its own, by {function}(), whose variance mc_predict cannot "
+        f"know. Use torch's dropout or attention there, or {_SAMPLE}."
+    )
 
 
 def _moments(factors: Factors, device: torch.device) -> tuple[Tensor | None, Tensor | float]:
@@ -90,6 +99,10 @@ class Lineariser:
         self._effects: dict[int, Tensor] = {}  # By site, in the present backward pass.
         self._drawn: dict[int, tuple[Tensor, str]] = {}
         self._tolerance = 0.02
+        # What the noise has passed through, as far as that decides which example it ends up in.
+        self._program: list[object] = []
+        self._is_indexed = False  # By a tensor, whose values may reorder the examples.
+        self._pieces: set[int] = set()  # The numbers of parts that it has been split into.
 
     def _site(self, mean: Tensor, deviation: Tensor, shape: Sequence[int]) -> Tensor:
         """Return ``mean + deviation * noise``, for noise of that shape which is zero."""
@@ -159,17 +172,26 @@ class Lineariser:
                 f"follow. Keep the value in a tensor, or {_SAMPLE}."
             )
         result = (linear if function is F.linear else function)(*args, **kwargs)
+        if any(tensor.grad_fn for tensor in tensors):
+            self._note(traits.name, (*args, *kwargs.values()), tensors, result)
         if is_drawing(traits, kwargs):
             self._drawn |= {id(tensor): (tensor, traits.name) for tensor in tensors_of([result])}
         return result
 
+    def _note(self, name: str, arguments: Any, tensors: list[Tensor], result: Any) -> None:
+        if name in _MOVING:
+            self._program.append((name, replaced(arguments, Tensor, Tensor.dim)))
+        else:
+            self._program.append(name)
+        if name in _MOVING or name.startswith(_INDEXING):
+            self._is_indexed |= not all(tensor.is_floating_point() for tensor in tensors)
+        if isinstance(result, tuple | list):
+            self._pieces.add(len(result))
+
     def refuse_draws(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if id(tensor) in self._drawn:
-                raise RuntimeError(
-                    f"The model draws noise of its own, by {self._drawn[id(tensor)][1]}(), whose "
-                    f"variance mc_predict cannot know. Use a dropout module there, or {_SAMPLE}."
-                )
+                raise own_noise(self._drawn[id(tensor)][1])
 
     def _backward(self, output: Tensor, direction: Tensor) -> dict[int, Tensor]:
         try:
@@ -231,14 +253,11 @@ class Lineariser:
             total = total + (own @ own.mT).to(like)
         return total.expand(len(like), len(effects), len(effects))
 
-    def covariance(
-        self, model: nn.Module, kind: object, output: Tensor, directions: Tensor
-    ) -> Tensor:
+    def covariance(self, model: nn.Module, output: Tensor, directions: Tensor) -> Tensor:
         """Return ``[examples, K, K]``: that of ``(output * direction).sum(1)``, for K directions.
 
         Args:
             model: The model, for which the proof of its layouts is remembered.
-            kind: What else about the call the layouts may depend on.
             output: Shaped ``[examples, outputs]``.
             directions: Shaped ``[K, examples, outputs]``.
         """
@@ -255,9 +274,10 @@ class Lineariser:
         if batch == 1:
             return self._gram(effects, whole, like)
 
-        kind = kind, [*map(len, self._shapes)], [*whole]
+        kind = repr(self._program), [*map(len, self._shapes)], [*whole]
         known, layouts = _proved.get(model, (None, []))
-        if known != kind or not all(layouts[s].split(self._shapes[s], batch) for s in whole):
+        is_known = known == kind and not (self._is_indexed or batch in self._pieces)
+        if not (is_known and all(layouts[s].split(self._shapes[s], batch) for s in whole)):
             layouts, certain = self._prove(output, directions, effects) or ([], False)
             if certain:
                 _proved[model] = kind, layouts

@@ -3,10 +3,13 @@
 import copy
 import enum
 import functools
+import random
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
@@ -14,7 +17,9 @@ from lbd._common.libraries import is_config
 from lbd._common.modules import tensors_in
 from lbd._prediction.operations import storage_of
 
-_ATOMS = type(None), int, float, str, bytes, enum.Enum, ModuleType
+# A copy of a generator would give each run the same numbers.
+_GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+_ATOMS = type(None), int, float, str, bytes, enum.Enum, ModuleType, *_GENERATORS
 # nn.Module's own tables and flag, and what routing.py and modes.py set for a while.
 _NOT_STATE = frozenset(vars(nn.Module())) - {"_buffers"} | {"forward", "_forced"}
 
@@ -38,7 +43,7 @@ def copied(value: Any, copies: dict[int, Any]) -> Any:
         return getattr(type(value), "_make", type(value))(parts)
     try:
         new = copies[id(value)] = copy.copy(value)
-    except TypeError:  # A lock, a file or a generator.
+    except (TypeError, RuntimeError):  # Such as a lock, or a file.
         return value
     if new is not value:
         if isinstance(new, list):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import disable_saved_tensors_hooks
 
 from lbd._common.modes import no_cudnn
-from lbd._prediction.gradients import CUT_OFF, MOST_PASSES, Lineariser
+from lbd._prediction.gradients import CUT_OFF, MOST_PASSES, Lineariser, own_noise
 from lbd._prediction.heads import Makers
 from lbd._prediction.runs import Runs
 from lbd._prediction.summary import Accumulator, Prediction, class_dim_of
@@ -75,7 +75,7 @@ def _refuse_many(output: Tensor, count: int) -> None:
         raise ValueError(
             f"linearise=True needs a backward pass for each of an example's outputs, and takes at "
             f"most {MOST_PASSES}, but the output has shape {tuple(output.shape)}. Pick a few, as "
-            "with output=lambda logits: logits.topk(5).values, or leave out linearise=True."
+            "with output=lambda y: y.topk(5).values, or leave out linearise=True."
         )
 
 
@@ -91,6 +91,8 @@ def linearised(runs: Runs, keep: int, class_dim: int | None, kind: str | None) -
         dim = class_dim_of(output, class_dim)
         batch = len(output) if output.dim() and dim != -output.dim() else 1
         rows = output.reshape(batch, output.numel() // max(batch, 1))
+    if runs.foreign_draw:
+        raise own_noise(runs.foreign_draw)
     if not runs.has_met_noise:
         raise runs.nothing_random()
     _refuse_many(output, count := rows.shape[1])
@@ -105,9 +107,9 @@ def linearised(runs: Runs, keep: int, class_dim: int | None, kind: str | None) -
     link = _Link(kind, dim if dim is not None and output.shape[dim] > 1 else None)
     centre, slopes = link.forward(centre)
 
-    directions = torch.eye(count, device=rows.device)[:, None] * slopes.reshape(rows.shape)
-    call = len(runs.args), [*runs.kwargs], output.dim()
-    covariance = listener.covariance(runs.model, call, rows, directions)
+    slopes = slopes.reshape(rows.shape).clamp(max=torch.finfo(rows.dtype).max / 8)  # For float16.
+    directions = torch.eye(count, device=rows.device)[:, None] * slopes
+    covariance = listener.covariance(runs.model, rows, directions)
     with torch.autocast(rows.device.type, enabled=False):
         root = _root(covariance)
 

@@ -6,8 +6,7 @@ it, or put something else in its place.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -29,8 +28,7 @@ def _seen_by_modes(function: _F) -> _F:
     return cast(_F, call)
 
 
-@dataclass(frozen=True, slots=True)
-class Factors:
+class Factors(NamedTuple):
     """The distribution of the independent numbers that a dropout multiplies by."""
 
     p: float
@@ -41,7 +39,7 @@ class Factors:
     def logit(self, device: torch.device) -> Tensor:
         if self.keep_logit is None:
             return torch.full((), keep_logit_of(self.p), dtype=torch.float32, device=device)
-        return self.keep_logit.detach().to(device).view(self.logit_shape)
+        return self.keep_logit.detach().to(device).reshape(self.logit_shape)
 
     def times(self, x: Tensor) -> Tensor:
         """Return ``x``, with a new factor for each element."""

@@ -28,6 +28,7 @@ class Traits(NamedTuple):
     describes: bool  # It reads no values, and returns no tensor.
     writes: bool  # To its first argument.
     draws: bool  # Random numbers.
+    is_foreign: bool  # Another library's operator, which need not say whether it draws.
 
 
 @functools.cache
@@ -45,7 +46,8 @@ def traits_of(function: Any) -> Traits:
     writes = name in _WRITING or (name.endswith("_") and not name.endswith("__"))
     called = getattr(getattr(function, "__code__", None), "co_names", ())
     draws = function not in _DROPPING and any(map(_is_random, (name, *called)))
-    return Traits(name, name in _DESCRIBING, writes, draws)
+    is_foreign = hasattr(function, "op") and not str(function).startswith("aten.")
+    return Traits(name, name in _DESCRIBING, writes, draws, is_foreign)
 
 
 def is_drawing(traits: Traits, kwargs: dict[str, Any]) -> bool:
@@ -83,7 +85,7 @@ def replaced(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
             else replaced(part, kind, change)
             for part in value
         ]
-        return parts if issubclass(own, list) else tuple(parts)
+        return parts if issubclass(own, list) else getattr(own, "_make", tuple)(parts)
     if own is slice:
         return slice(*replaced((value.start, value.stop, value.step), kind, change))
     return value

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from lbd._common.modes import eagerly, modes
 from lbd._common.modules import all_modules, name_in
+from lbd._common.replay import rng_states
 from lbd._common.sampling import eval_flags, is_noisy
 from lbd._prediction.heads import Makers, Output, pick
 from lbd._prediction.isolation import ModelState, copied
@@ -45,7 +46,10 @@ class _Mode(TorchFunctionMode):
         for target in targets:
             if runs.state.covers(target):
                 runs.state.keep(target)
+        before = rng_states(()) if traits.is_foreign else None
         result = self._listener(func, traits, args, kwargs, targets)
+        if before and not all(map(torch.equal, before.values(), rng_states(()).values())):
+            runs.foreign_draw = str(func)
         if self._makers is not None:
             self._makers.note(traits.name, args, result, targets)
         return result
@@ -70,6 +74,7 @@ class Runs:
         self.modules, self.shared = all_modules(model), shared
         self.sites, self.state = Sites(model, shared), ModelState(self.modules)
         self.has_met_noise = self._has_run = False
+        self.foreign_draw: str | None = None  # An operator that has drawn noise in the last run.
         self.copies: dict[int, Any] = {}  # Of the parts of the arguments, for the present run.
         self.gated: Iterable[nn.Module] = ()  # Those that drop only in training mode.
         # The modules whose noise no function mode can see. It is turned on for all threads.
@@ -113,7 +118,7 @@ class Runs:
     def _call(self, mode: _Mode, finish: Callable[[Any], Any]) -> Any:
         if self._has_run:
             self.state.restore()
-        self._has_run, self.copies = True, {}
+        self._has_run, self.copies, self.foreign_draw = True, {}, None
         args, kwargs = copied((self.args, self.kwargs), self.copies)
         self.state.trained.update(self.gated)
         with ExitStack() as stack:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lbd import functional
 from lbd._common.modules import name_in
 from lbd._common.sampling import is_noisy
 from lbd._conversion.recipes.timm import DropPaths
@@ -39,8 +40,9 @@ _CHANNEL_ALPHAS = {
     torch.feature_alpha_dropout_,
 }
 _DROPOUTS = {F.dropout, torch.dropout, torch.dropout_, *_CHANNELS, *_ALPHAS, *_CHANNEL_ALPHAS}
+_OURS = functional.dropout, functional.scaled_dot_product_attention
 REWRITTEN = frozenset(
-    {*_DROPOUTS, *RECURRENT, F.scaled_dot_product_attention, F.multi_head_attention_forward}
+    {*_DROPOUTS, *RECURRENT, *_OURS, F.scaled_dot_product_attention, F.multi_head_attention_forward}
 )
 _PATHS = DropPaths(), Depths()
 
@@ -100,8 +102,14 @@ class Sites:
             )
         return dim
 
-    def _masked(self, x: Tensor, shape: Sequence[int], factors: Factors, layer: Any) -> Tensor:
+    def _masked(
+        self, x: Tensor, shape: Sequence[int], factors: Factors, layer: Any, fused: Any = None
+    ) -> Tensor:
         """``layer`` is a module that knows where the examples are, or else that dimension."""
+        if fused is not None:
+            x = without_noise(x, fused._replace(residual=None))
+            y = self._masked(x, shape, factors, layer)
+            return y if fused.residual is None else y + fused.residual
         if factors.p == 1 and factors.keep_logit is None:
             return x * 0
         sizes = list(shape)
@@ -128,10 +136,7 @@ class Sites:
             shape = [n if d in own else 1 for d, n in enumerate(x.shape)]
         logit_shape = (count,) + (1,) * (-1 - features) if count and x.dim() else ()
         factors = Factors(p, layer._own_logit(), logit_shape, smooth)
-        if fused is not None:
-            x = without_noise(x, fused._replace(residual=None))
-        y = self._masked(x, shape, factors, layer if dim is None else dim)
-        return y if fused is None or fused.residual is None else y + fused.residual
+        return self._masked(x, shape, factors, layer if dim is None else dim, fused)
 
     def _twin(self, layer: Any, **attributes: Any) -> Any:
         """Return a twin of one of lbd's dropouts, which fuses nothing and stores nothing."""
@@ -139,11 +144,7 @@ class Sites:
         def by_attention(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             mask, p, causal = _attention_arguments(*args, **kwargs)
             if (logit := layer._own_logit()) is not None:
-                p = (
-                    rate_on_host(logit)[0]
-                    if not logit.is_cpu
-                    else float(logit.detach().neg().sigmoid())
-                )
+                p = _rate_of(logit)
             options = {
                 name: kwargs[name] for name in kwargs.keys() & {"scale", "enable_gqa", "merged"}
             }
@@ -211,14 +212,31 @@ class Sites:
             y = self._masked(x, shape, Factors(p), self._running)
         return x.copy_(y) if inplace else y
 
+    def _functional(
+        self, x: Tensor, logit: Tensor, *, channels: bool, training: bool, **around: Any
+    ) -> Tensor:
+        """Stand in for ``lbd.functional.dropout``."""
+        fused = functional._gather(x, channels, **around)
+        factors = Factors(0.5, logit, functional._logit_shape(x, logit, channels))
+        if self._shared and len(factors.logit_shape) == x.dim() and len(logit) > 1:
+            raise ValueError("Each example has rates of its own. Leave out share_masks.")
+        return self._masked(
+            x, _leading(x, 2) if channels else x.shape, factors, self._running, fused
+        )
+
     def rewrite(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any] | None:
         """Return what to run for a call of one of ``REWRITTEN``, or None to run the call itself."""
+        if function is functional.dropout:
+            return lambda: self._functional(*args, **kwargs)
+        if function is functional.scaled_dot_product_attention:
+            return lambda: _as_torch_attention(*args, **kwargs)
         if function in _DROPOUTS:
             x, p, inplace = _dropout_arguments(*args, **kwargs)
             if not p:
                 return lambda: x
-            if not 0 < p <= 1 or not is_dense(x):
-                return None
+            if not (0 < p <= 1 and is_dense(x)):  # torch's own function drops these, or raises.
+                is_on = kwargs.get("training", kwargs.get("train", args[2:3] == (True,)))
+                return None if is_on else lambda: function(x, p, True, *[True] * inplace)
             inplace = inplace or function.__name__.endswith("_")
             return lambda: self._dropout(function, x, float(p), inplace)
         kind, attributes = AttentionDropout, {}
@@ -234,6 +252,18 @@ class Sites:
         return lambda: self._twin(_blank(kind), **attributes)._stand_in(
             None, function, args, kwargs
         )
+
+
+def _rate_of(keep_logit: Tensor) -> float:
+    if keep_logit.is_cpu:
+        return float(keep_logit.detach().neg().sigmoid())
+    return rate_on_host(keep_logit)[0]
+
+
+def _as_torch_attention(*args: Any, keep_logit: Tensor | None, **options: Any) -> Tensor:
+    query, key, value, mask, p, causal = args
+    p = p if keep_logit is None else _rate_of(keep_logit)
+    return F.scaled_dot_product_attention(query, key, value, mask, p, causal, **options)
 
 
 def _dropout_arguments(

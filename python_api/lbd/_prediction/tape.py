@@ -6,6 +6,7 @@ tape cannot stand for gives none: one in which Python reads a noisy value, for i
 
 import random
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from lbd._prediction.noise import NOISE
-from lbd._prediction.operations import Traits, is_drawing, replaced, storage_of, tensors_of
+from lbd._prediction.operations import (
+    Traits,
+    is_drawing,
+    replaced,
+    storage_of,
+    tensors_of,
+    traits_of,
+)
 from lbd._prediction.runs import Runs
 from lbd_kernels import torch_private
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_MAYBE_VIEWS = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "einsum"}
 
 
 class Slot:
@@ -42,6 +51,9 @@ class Step:
     outputs: list[Slot]
     draws: bool
     autocast: tuple[str, torch.dtype, bool] | None
+    # For reshape and its like, which copy or not by how their input lies in memory.
+    is_view: bool = False
+    is_written_through: bool = False  # A later step writes to the input or the output.
     last_reads: list[Slot] = field(default_factory=list)
 
 
@@ -54,6 +66,10 @@ class Tape:
 def own_copy(constant: Tensor) -> Tensor:
     """The step that gives each sample a tensor to write to."""
     return constant.clone()
+
+
+def is_view(results: list[Tensor], inputs: Iterable[Any]) -> bool:
+    return storage_of(results[0]) in map(storage_of, inputs)
 
 
 def _version(tensor: Tensor) -> int:
@@ -88,7 +104,8 @@ class Recorder:
         self._generators = _other_generators()
         # By id, each tensor that the run has met, and its slot if it has one.
         self._met: dict[int, tuple[weakref.ref[Tensor], Slot | None]] = {}
-        self._constants: list[Slot] = []
+        self._constants: dict[Any, list[Slot]] = {}  # By their memory.
+        self._reshapes: weakref.WeakKeyDictionary[Any, list[Step]] = weakref.WeakKeyDictionary()
         self._spoiled: set[Any] = set()  # The memory of constants that noise has been written to.
         self._blanks: list[Tensor] = []
         self._device, self._usual = "", {d: _autocast(d) for d in ("cpu", "cuda", "mps", "xpu")}
@@ -113,7 +130,7 @@ class Recorder:
     def _slot(self, tensor: Tensor) -> Slot:
         reference, slot = self._met[id(tensor)]
         if slot is None:
-            self._constants.append(slot := Slot(tensor, True))
+            self._constants.setdefault(storage_of(tensor), []).append(slot := Slot(tensor, True))
             self._met[id(tensor)] = reference, slot
         return slot
 
@@ -125,6 +142,7 @@ class Recorder:
     def _make_noisy(self, target: Tensor) -> None:
         """Noise is about to be written to a constant, as in ``h += branch(dropout(h))``."""
         slot = self._slot(target)
+        self._is_sound &= self._constants[storage_of(target)] == [slot]
         self._is_sound &= slot.version == _version(target)
         slot.constant = target.clone()
         slot.version = _version(slot.constant)
@@ -137,9 +155,8 @@ class Recorder:
         tensors = tensors_of((*args, *kwargs.values()) if kwargs else args)
         noisy = [slot for tensor in tensors if (slot := self._noisy_slot(tensor)) is not None]
         draws = function not in NOISE and is_drawing(traits, kwargs)
-        if targets and self._steps and torch.is_inference_mode_enabled():
-            self._is_sound = False  # No count of writes will show which constants this changes.
         if not (noisy or draws or function in NOISE):
+            self._is_sound &= not any(storage_of(target) in self._constants for target in targets)
             result = function(*args, **kwargs)
             for tensor in tensors_of([result]):
                 if not any(tensor is other for other in tensors):
@@ -151,6 +168,9 @@ class Recorder:
                 if self._noisy_slot(target) is None:
                     self._make_noisy(target)
                     noisy.append(self._slot(target))
+                storage = storage_of(target)
+                for step in () if storage is None else self._reshapes.pop(storage, ()):
+                    step.is_written_through = True
             result = self._record(function, args, kwargs, tensors, noisy, draws, bool(targets))
         if traits.name in _UNINITIALISED and self._steps:
             self._blanks.append(result)
@@ -179,9 +199,12 @@ class Recorder:
             autocast = _autocast(device)
             changed = None if autocast == self._usual.get(device) else autocast
             outputs = [*map(self._new_slot, results)]
-            self._steps.append(
-                Step(function, *held, [*dict.fromkeys(noisy)], outputs, draws, changed)
-            )
+            step = Step(function, *held, [*dict.fromkeys(noisy)], outputs, draws, changed)
+            self._steps.append(step)
+            if traits_of(function).name in _MAYBE_VIEWS:
+                step.is_view = is_view(results, tensors)
+                for storage in {*map(storage_of, (*tensors, *results))} - {None}:
+                    self._reshapes.setdefault(storage, []).append(step)
         return result
 
     def _is_constant_among(self, result: Tensor, tensors: list[Tensor]) -> bool:
@@ -190,8 +213,9 @@ class Recorder:
 
     def tape(self, output: Tensor) -> Tape | None:
         last = self._noisy_slot(output)
-        edited = any(s.version != _version(s.constant) for s in self._constants)  # type: ignore[arg-type]
-        drawn = self._generators != _other_generators()
+        constants: Any = (slot for own in self._constants.values() for slot in own)
+        edited = any(slot.version != _version(slot.constant) for slot in constants)
+        drawn = self._runs.foreign_draw or self._generators != _other_generators()
         if last is None or not self._is_sound or edited or drawn or self._blanks:
             return None
         needed = {last}
