@@ -189,6 +189,12 @@ def test_memory_is_bounded_whatever_the_batch_and_the_samples(monkeypatch):
     assert peak(160, 10) < 1.1 * 2 * 160 * 2048 * 4  # That of one forward pass.
 
 
+def test_a_function_that_picks_the_output_may_hold_tensors():
+    model, classes = Net(lambda m, x: m.drop(x), drop=nn.Dropout()), torch.tensor([0, 2])
+    result = lbd.mc_predict(model, torch.ones(4, 3), output=lambda y: y[:, classes])
+    assert (result.samples.shape, model.calls) == ((30, 4, 2), 1)
+
+
 def test_a_seed_repeats_from_the_first_call():
     model, x = nn.Sequential(NOISES["attention"](), nn.Dropout()), torch.randn(2, 2, 3, 4)
     results = [(torch.manual_seed(1), lbd.mc_predict(model, x).samples)[1] for _ in range(2)]

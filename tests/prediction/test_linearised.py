@@ -1,5 +1,8 @@
 """mc_predict(linearise=True) is exact for a model that is linear in its noise."""
 
+import copy
+
+import accelerate
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import lbd
 from lbd._prediction import gradients
 from tests import models
-from tests.prediction.nets import NOISES, Net, assert_alike, each_noise, in_training
+from tests.prediction.nets import NOISES, Functional, Net, assert_alike, each_noise, in_training
 
 
 def linearised(model, *args, **options):
@@ -155,6 +158,27 @@ def test_a_transformer_takes_one_backward_pass_for_each_output(to, monkeypatch):
     assert_alike(result, lbd.mc_predict(model, **inputs, samples=1500).samples, 0.2)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantised_layer_after_a_dropout_is_refused():
+    model = nn.Sequential(nn.Dropout(), nn.Linear(4, 3), nn.Dropout())
+    with pytest.raises(RuntimeError, match=r"quantized.*no gradient"):
+        linearised(torch.ao.quantization.quantize_dynamic(model), torch.randn(2, 4))
+
+
+@pytest.mark.parametrize("how", ["built in inference mode", "offloaded", "traced"])
+def test_weights_that_are_not_plain(how):
+    model = nn.Sequential(Functional(), nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 3)).eval()
+    expected = linearised(model, x := torch.randn(2, 4)).variance
+    if how == "offloaded":
+        model = accelerate.cpu_offload(model, torch.device("cpu"))
+    elif how == "traced":
+        model = torch.fx.symbolic_trace(model)
+    else:
+        model = torch.inference_mode()(copy.deepcopy)(model)
+    torch.testing.assert_close(linearised(model, x).variance, expected)
+    assert_alike(lbd.mc_predict(model, x, samples=300), linearised(model, x, samples=2000).samples)
+
+
 def test_too_many_outputs_are_refused_before_any_backward_pass(monkeypatch):
     model, x = nn.Sequential(nn.Dropout(), nn.Linear(5, 1000)), torch.randn(3, 5)
     few = linearised(model, x, output=lambda logits: logits.topk(5).values)
@@ -177,6 +201,8 @@ def test_too_many_outputs_are_refused_before_any_backward_pass(monkeypatch):
         (lambda m, x: checkpoint(m.drop, x, use_reentrant=False)[:, 0], "checkpointing"),
         (lambda m, x: checkpoint(m.drop, m.drop(x), use_reentrant=True)[:, 0], "checkpointing"),
         (lambda m, x: torch.tensor(m.drop(x).tolist())[:, 0], "no gradient"),
+        (lambda m, x: (m.drop(x), x[:, 0])[1], "No gradient leads"),
+        (lambda m, x: torch.autograd.grad(m.drop(x.requires_grad_()).sum(), x), "through grad"),
         (lambda m, x: m.drop(x).exp().add_(1)[:, 0], "backward pass, which failed"),
     ],
 )

@@ -169,6 +169,8 @@ def test_nothing_random_is_an_error(model, linearise):
 
 def test_noise_that_ran_to_no_effect_is_not_an_error():
     assert not lbd.mc_predict(nn.Dropout(), torch.zeros(4, 3)).variance.any()
+    for linearise in (False, True):
+        assert not lbd.mc_predict(nn.Dropout(1), torch.ones(4, 3), linearise=linearise).mean.any()
 
 
 @pytest.mark.parametrize(

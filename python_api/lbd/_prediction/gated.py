@@ -38,7 +38,8 @@ class _Mentions(NamedTuple):
 
 @bytecode.cached
 def _mentions(cls: type) -> _Mentions:
-    own = (m for m in bytecode.methods(cls) if not m.__module__.startswith(("torch.nn.", "lbd.")))
+    ours = "torch.nn.", "lbd."
+    own = (m for m in bytecode.methods(cls) if not str(m.__module__).startswith(ours))
     reading = [m for m in own if "training" in bytecode.names_in(m)]
     names = " ".join(name for m in reading for name in bytecode.names_in(m)).lower()
     is_own = "drop" in cls.__name__.lower() or bool(_OWN_DROPOUT.search(names))

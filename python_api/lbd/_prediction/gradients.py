@@ -28,7 +28,8 @@ CUT_OFF = (
 )
 _MOVING = {"__getitem__", "__setitem__", "select", "narrow", "roll", "flip", "permute", "transpose"}
 _INDEXING = "index", "gather", "scatter", "take", "embedding", "_pack", "_pad", "masked_scatter"
-_TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__float__"}
+_QUANTISING = {"quantize_per_tensor", "quantize_per_tensor_dynamic", "quantize_per_channel"}
+_NO_GRADIENT = {"item", "tolist", "numpy", "__array__", "__float__", "grad", *_QUANTISING}
 
 
 class _Layout(NamedTuple):
@@ -60,8 +61,28 @@ def own_noise(function: str) -> RuntimeError:
     )
 
 
+def _no_gradient(function: str) -> RuntimeError:
+    return RuntimeError(
+        f"The noise passes through {function}(), which leaves no gradient to follow. Use a model "
+        f"that could be trained as it is, or {_SAMPLE}."
+    )
+
+
+def _needs_stand_in(tensor: Tensor) -> bool:
+    return type(tensor) is nn.Parameter or (type(tensor) is Tensor and tensor.is_inference())
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    """A weight needs no graph. Autograd cannot save one that was made in inference mode."""
+    if not _needs_stand_in(tensor):
+        return tensor
+    return tensor.detach().clone() if tensor.is_inference() else tensor.detach()
+
+
 def _moments(factors: Factors, device: torch.device) -> tuple[Tensor | None, Tensor | float]:
     """Return the factors' mean, or None if it is 1, and their standard deviation."""
+    if factors.p == 1:
+        return torch.zeros((), device=device), 0.0
     temperature = getattr(factors.smooth, "temperature", None)
     if temperature is None and factors.keep_logit is None:
         return None, math.sqrt(factors.p / (1 - factors.p))
@@ -137,7 +158,7 @@ class Lineariser:
 
     def _variational(self, x: Tensor, layer: Any) -> Tensor:
         with torch.no_grad():
-            weight = layer._mean_weight(layer.prune_in_training).detach()
+            weight = _stand_in(layer._mean_weight(layer.prune_in_training))
         mean = layer._map(x, weight, None if layer.bias is None else layer.bias.detach())
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             squares = x.to(torch.promote_types(x.dtype, torch.float32)).square()
@@ -158,21 +179,25 @@ class Lineariser:
                 return self(function, traits, args, kwargs, targets)
         if self._drawn:
             self.refuse_draws(tensors)
-        if nn.Parameter in map(type, tensors):  # They need no graph.
-            args, kwargs = (replaced(own, nn.Parameter, Tensor.detach) for own in (args, kwargs))
+        is_noisy, given = any(tensor.grad_fn for tensor in tensors), args
+        if traits.name in _NO_GRADIENT and is_noisy:
+            raise _no_gradient(traits.name)
+        if any(map(_needs_stand_in, tensors)) and not targets:
+            args, kwargs = (replaced(own, Tensor, _stand_in) for own in (args, kwargs))
         if function in NOISE:
             if function is scale:
                 return self._scale(*args)
             return self._attend(*args[:6]) if function is attend else self._variational(*args)
-        if traits.name in ("detach", "data", "detach_") and args[0].grad_fn is not None:
+        if is_noisy and traits.name in ("detach", "data", "detach_"):
             return args[0] if traits.writes else args[0].view_as(args[0])
-        if traits.name in _TO_PYTHON and args[0].grad_fn is not None:
-            raise RuntimeError(
-                f"The model calls {traits.name}() on a noisy tensor, which leaves no gradient to "
-                f"follow. Keep the value in a tensor, or {_SAMPLE}."
-            )
         result = (linear if function is F.linear else function)(*args, **kwargs)
-        if any(tensor.grad_fn for tensor in tensors):
+        if args and result is args[0]:  # As from weight.to(), whose caller needs a parameter.
+            result = given[0]
+        if is_noisy:
+            if traits.is_foreign and torch_private.outside_custom_forward():
+                floats = (y for y in tensors_of([result]) if y.is_floating_point())
+                if any(y.grad_fn is None or "NotImplemented" in y.grad_fn.name() for y in floats):
+                    raise _no_gradient(str(function))
             self._note(traits.name, (*args, *kwargs.values()), tensors, result)
         if is_drawing(traits, kwargs):
             self._drawn |= {id(tensor): (tensor, traits.name) for tensor in tensors_of([result])}
@@ -261,6 +286,11 @@ class Lineariser:
             output: Shaped ``[examples, outputs]``.
             directions: Shaped ``[K, examples, outputs]``.
         """
+        if output.grad_fn is None:
+            raise RuntimeError(
+                "No gradient leads from the model's dropout to this output. Pick another with "
+                f"output=, or {_SAMPLE}."
+            )
         batch, count = len(output), len(directions)
         like = output.new_empty(batch, dtype=torch.promote_types(output.dtype, torch.float32))
         if (size := 4 * (count - 1) * sum(map(math.prod, self._shapes))) > _MOST_BYTES:

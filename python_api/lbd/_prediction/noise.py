@@ -43,6 +43,8 @@ class Factors(NamedTuple):
 
     def times(self, x: Tensor) -> Tensor:
         """Return ``x``, with a new factor for each element."""
+        if self.p == 1:
+            return x * 0
         if self.smooth is not None:
             blank = torch.empty_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
             return x * self.smooth._noise(blank, self.logit(x.device)).to(x.dtype)

@@ -110,8 +110,6 @@ class Sites:
             x = without_noise(x, fused._replace(residual=None))
             y = self._masked(x, shape, factors, layer)
             return y if fused.residual is None else y + fused.residual
-        if factors.p == 1 and factors.keep_logit is None:
-            return x * 0
         sizes = list(shape)
         if self._shared and sizes:
             dim = layer if isinstance(layer, int) else self._batch_dim(layer)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lbd._layers.drop_path import _reach_of
 from lbd._prediction.noise import NOISE
 from lbd._prediction.operations import (
     Traits,
@@ -113,7 +114,8 @@ class Recorder:
     def _is_given(self, tensor: Tensor) -> bool:
         if isinstance(tensor, nn.Parameter) or id(tensor) in self._runs.state.tensors:
             return True
-        return any(tensor is part for part in self._runs.copies.values())
+        held = self._runs.copies.values(), _reach_of(self._runs.output)[1]
+        return any(tensor is part for own in held for part in own)
 
     def _noisy_slot(self, tensor: Tensor) -> Slot | None:
         reference, slot = self._met.get(id(tensor), (None, None))
