@@ -6,6 +6,7 @@ example. For an unbiased gradient it must not depend on an earlier learnable mas
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -116,9 +117,9 @@ def dropout(
                 "call_function", dropout, (input, keep_logit), keywords
             )  # type: ignore[return-value]
     if _is_watched():
-        options = {"channels": channels, "training": training, "activation": activation}
+        around: Any = {"bias": bias, "activation": activation, "residual": residual}
         return handle_torch_function(
-            dropout, (), input, keep_logit, **options, bias=bias, residual=residual
+            dropout, (), input, keep_logit, channels=channels, training=training, **around
         )
     fused = None
     if bias is not None or activation is not None or residual is not None:
@@ -285,9 +286,9 @@ def scaled_dot_product_attention(
                 "element."
             )
     if _is_watched():
-        options = {"scale": scale, "enable_gqa": enable_gqa, "keep_logit": keep_logit}
+        keywords: Any = {"scale": scale, "enable_gqa": enable_gqa, "keep_logit": keep_logit}
         return handle_torch_function(
-            scaled_dot_product_attention, (), *operands, dropout_p, is_causal, **options
+            scaled_dot_product_attention, (), *operands, dropout_p, is_causal, **keywords
         )
     rate = dropout_p if keep_logit is None else keep_logit
     return attention(operands, rate, is_causal, scale, enable_gqa)

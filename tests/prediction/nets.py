@@ -8,6 +8,7 @@ import timm.layers
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.bias import causal_upper_left
 from torchvision.ops import StochasticDepth
 
 import lbd
@@ -90,6 +91,10 @@ def with_rates(layer):
     return layer
 
 
+def with_causal_bias(self, x):
+    return F.scaled_dot_product_attention(x, *[x[:, :, 1:]] * 2, causal_upper_left(3, 2), 0.3)
+
+
 def fused(self, x):
     return self.drop(x, bias=x.new_ones(4), residual=x)
 
@@ -114,6 +119,7 @@ NOISES = {
     "attention": Attention,
     "causal attention": lambda: Attention(is_causal=True, scale=0.3),
     "masked attention": lambda: Attention(attn_mask=_HIDDEN),
+    "attention with a CausalBias": lambda: Net(with_causal_bias),
     "grouped attention": lambda: Attention(enable_gqa=True),
     "attention, converted": functools.partial(converted, Attention),
     "attention, learned": functools.partial(converted, Attention, learn=["attention"]),

@@ -36,9 +36,8 @@ class _Layout(NamedTuple):
     """Where a site has its examples."""
 
     dim: int
-    run: (
-        str  # "" if the dimension holds nothing else. Otherwise, whether they are its "outer" part.
-    )
+    # "" if the dimension holds nothing else. Or the examples are its "outer" or "inner" part.
+    run: str
 
     def split(self, shape: Sequence[int], batch: int) -> tuple[int, int, int] | None:
         """Return a shape of three dimensions, whose second holds the examples."""
@@ -98,6 +97,9 @@ def _moments(factors: Factors, device: torch.device) -> tuple[Tensor | None, Ten
 
 
 def _attention_weights(query: Tensor, key: Tensor, mask: Any, causal: bool, factor: Any) -> Tensor:
+    if mask is not None and type(mask) is not Tensor:  # Only torch can read its CausalBias.
+        eye = torch.eye(key.shape[-2]).to(key).expand(*key.shape[:-1], -1)
+        return F.scaled_dot_product_attention(query, key, eye, mask, scale=factor)
     scores = (query * (query.shape[-1] ** -0.5 if factor is None else factor)) @ key.mT
     least = torch.finfo(scores.dtype).min
     if causal:
@@ -257,10 +259,8 @@ class Lineariser:
             limit = self._tolerance * expected.norm()
             for layout in candidates:
                 if (sizes := layout.split(shape, batch)) is not None:
-                    gap = actual.reshape(sizes) / weights.to(actual)[:, None] - expected.reshape(
-                        sizes
-                    )
-                    if gap.norm() <= limit:
+                    unweighted = actual.reshape(sizes) / weights.to(actual)[:, None]
+                    if (unweighted - expected.reshape(sizes)).norm() <= limit:
                         layouts.append(layout)
                         break
             else:

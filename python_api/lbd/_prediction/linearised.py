@@ -109,8 +109,8 @@ def linearised(runs: Runs, keep: int, class_dim: int | None, kind: str | None) -
 
     slopes = slopes.reshape(rows.shape).clamp(max=torch.finfo(rows.dtype).max / 8)  # For float16.
     directions = torch.eye(count, device=rows.device)[:, None] * slopes
-    covariance = listener.covariance(runs.model, rows, directions)
     with torch.autocast(rows.device.type, enabled=False):
+        covariance = listener.covariance(runs.model, rows, directions)
         root = _root(covariance)
 
         def outputs_at(points: Tensor) -> Tensor:
