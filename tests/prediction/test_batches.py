@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lbd
 from bench.speed.memory import peak_bytes
-from lbd._prediction import batches, products
+from lbd._prediction import batches, products, tape
 from tests.prediction.nets import NOISES, Net, assert_alike, each_noise, in_training
 
 
@@ -187,6 +187,18 @@ def test_memory_is_bounded_whatever_the_batch_and_the_samples(monkeypatch):
 
     assert bound / 2 < peak(16, 100) < 1.1 * bound
     assert peak(160, 10) < 1.1 * 2 * 160 * 2048 * 4  # That of one forward pass.
+
+
+def test_weights_that_are_unpacked_on_the_way_are_not_all_kept(monkeypatch):
+    def forward(m, x):
+        for weight in m.packed:
+            x = m.drop(x) @ weight.float()
+        return x
+
+    monkeypatch.setattr(tape, "_MOST_LATE_BYTES", size := 2**18)
+    model = Net(forward, drop=nn.Dropout(), packed=torch.eye(256).char().repeat(20, 1, 1))
+    x = torch.randn(1, 256)
+    assert peak_bytes(lambda: lbd.mc_predict(model, x, samples=3), x.device) < 5 * size
 
 
 def test_a_function_that_picks_the_output_may_hold_tensors():

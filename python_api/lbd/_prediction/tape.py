@@ -28,6 +28,9 @@ from lbd._prediction.runs import Runs
 from lbd_kernels import torch_private
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# A tape keeps constants that a forward pass would free one by one, such as dequantised weights.
+# They may take this much, or four times the largest noisy tensor.
+_MOST_LATE_BYTES = 2**28
 _MAYBE_VIEWS = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "einsum"}
 
 
@@ -109,7 +112,9 @@ class Recorder:
         self._reshapes: weakref.WeakKeyDictionary[Any, list[Step]] = weakref.WeakKeyDictionary()
         self._spoiled: set[Any] = set()  # The memory of constants that noise has been written to.
         self._blanks: list[Tensor] = []
-        self._device, self._usual = "", {d: _autocast(d) for d in ("cpu", "cuda", "mps", "xpu")}
+        self._late: weakref.WeakSet[Any] = weakref.WeakSet()  # Of constants made after the noise.
+        self._late_bytes = self._largest = 0
+        self._usual = {d: _autocast(d) for d in ("cpu", "cuda", "mps", "xpu")}
 
     def _is_given(self, tensor: Tensor) -> bool:
         if isinstance(tensor, nn.Parameter) or id(tensor) in self._runs.state.tensors:
@@ -132,12 +137,17 @@ class Recorder:
     def _slot(self, tensor: Tensor) -> Slot:
         reference, slot = self._met[id(tensor)]
         if slot is None:
-            self._constants.setdefault(storage_of(tensor), []).append(slot := Slot(tensor, True))
+            storage = storage_of(tensor)
+            if storage is not None and storage in self._late and storage not in self._constants:
+                self._late_bytes += storage.nbytes()
+                self._is_sound &= self._late_bytes <= max(_MOST_LATE_BYTES, 4 * self._largest)
+            self._constants.setdefault(storage, []).append(slot := Slot(tensor, True))
             self._met[id(tensor)] = reference, slot
         return slot
 
     def _new_slot(self, tensor: Tensor) -> Slot:
         slot = Slot(tensor, False)
+        self._largest = max(self._largest, slot.size)
         self._met[id(tensor)] = weakref.ref(tensor), slot
         return slot
 
@@ -163,6 +173,12 @@ class Recorder:
             for tensor in tensors_of([result]):
                 if not any(tensor is other for other in tensors):
                     self._met[id(tensor)] = weakref.ref(tensor), None
+                if (
+                    self._steps
+                    and not is_view([tensor], tensors)
+                    and storage_of(tensor) is not None
+                ):
+                    self._late.add(storage_of(tensor))
         elif torch.is_grad_enabled() or any(tensor.is_nested for tensor in tensors):
             self._is_sound, result = False, function(*args, **kwargs)
         else:
