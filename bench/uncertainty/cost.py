@@ -52,7 +52,7 @@ CASES = {
     "DistilBERT, 1 x 24 tokens": _text(DISTILBERT, 1, 24),
     "MiniLM, 1 x 8 tokens": _text(pretrained.MINILM, 1, 8),
     "MiniLM, 1 x 24 tokens": _text(pretrained.MINILM, 1, 24),
-    "MiniLM, 8 x 24 tokens": _text(pretrained.MINILM, 8, 24),
+    "MiniLM, 4 x 24 tokens": _text(pretrained.MINILM, 4, 24),
     "CNN, 16 images": _cnn,
     "MLP, 1 row": _mlp(1),
     "MLP, 10,000 rows": _mlp(10_000),

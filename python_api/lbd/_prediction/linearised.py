@@ -119,7 +119,9 @@ def linearised(runs: Runs, keep: int, class_dim: int | None, kind: str | None) -
             return link.back(centre + shifts.reshape(len(points), *centre.shape))
 
         totals = Accumulator(0, class_dim, kind or "regression")
-        for part in _points(count).to(root).split(max(_MOST_AT_ONCE // rows.numel(), 1)):
+        # With no probabilities to average, one point will do.
+        points = root.new_zeros(1, count) if kind in (None, "regression") else _points(count)
+        for part in points.to(root).split(max(_MOST_AT_ONCE // rows.numel(), 1)):
             totals.add(outputs_at(part[:, None]))
         samples = (
             outputs_at(root.new_empty(keep, *rows.shape).normal_()).to(output.dtype)
