@@ -22,6 +22,9 @@ from lbd_kernels import torch_private
 # The most bytes that a batch's noisy tensors take at once, unless one sample needs more. A CPU
 # gains nothing from batches that have left its cache.
 _CPU_BYTES, _GPU_BYTES = 2**24, 2**29
+# A large batch pays for its page faults only by reading large weights less often. With 16 MiB, a
+# small MLP on 3,000 rows took 1.5 times as long as with this.
+_CPU_BYTES_WITH_FEW_WEIGHTS = 2**22
 _Values = dict[Slot, Tensor]
 
 
@@ -207,7 +210,8 @@ def bytes_per_sample(tape: Tape) -> int:
 
 def batches(tape: Tape, count: int, device: torch.device) -> Iterator[Tensor]:
     """Yield up to that many samples of the output, in batches. It stops if the tape fails."""
-    bound = _CPU_BYTES if device.type == "cpu" else _GPU_BYTES
+    on_cpu = min(_CPU_BYTES, max(_CPU_BYTES_WITH_FEW_WEIGHTS, tape.constant_bytes))
+    bound = on_cpu if device.type == "cpu" else _GPU_BYTES
     most = max(bound // max(bytes_per_sample(tape), 1), 1)
     while count:
         size = math.ceil(count / math.ceil(count / most))  # Batches of nearly equal size.

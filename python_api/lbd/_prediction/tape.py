@@ -65,6 +65,7 @@ class Step:
 class Tape:
     steps: list[Step]
     output: Slot
+    constant_bytes: int
 
 
 def own_copy(constant: Tensor) -> Tensor:
@@ -231,7 +232,7 @@ class Recorder:
 
     def tape(self, output: Tensor) -> Tape | None:
         last = self._noisy_slot(output)
-        constants: Any = (slot for own in self._constants.values() for slot in own)
+        constants: Any = [slot for own in self._constants.values() for slot in own]
         edited = any(slot.version != _version(slot.constant) for slot in constants)
         drawn = self._runs.foreign_draw or self._generators != _other_generators()
         if last is None or not self._is_sound or edited or drawn or self._blanks:
@@ -240,4 +241,4 @@ class Recorder:
         for step in reversed(self._steps):
             step.last_reads = [s for s in (*step.inputs, *step.outputs) if s not in needed]
             needed.update(step.inputs)
-        return Tape(self._steps, last)
+        return Tape(self._steps, last, sum(slot.size for slot in constants))
