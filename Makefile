@@ -67,8 +67,12 @@ $(VENV)/.installed: $(VENV)/.torch $(SOURCES)
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-# torch is named again, or the newest torchvision would bring another.
+# torch is named again, or the newest torchvision would bring another. bench/vision.py explains
+# the rest, without which no example that imports transformers would run here.
 $(VENV)/.extra-%: $(VENV)/.torch $(SOURCES)
 	rm -f _lbd_cpu.*so
 	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$*]'
+	site=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))') \
+	  && cp bench/vision.py $$site/_lbd_vision.py \
+	  && echo 'import _lbd_vision; _lbd_vision.allow_torchvision()' >$$site/_lbd_vision.pth
 	touch $@ $(VENV)/.installed

@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--jobs", type=_count, default=1, help="experiments: how many runs to train at once")
     add("--trial", type=_count, metavar="STEPS", help="cifar10, camvid, sivae: stop this soon")
     add("--weights", type=Path, help="cifar10: torchvision's VGG19 file, for the paper preset")
+    add("--reuse", type=Path, help="grid: an earlier grid.json, whose runs without the tuner stand")
     add("--allow-reference", action="store_true", help="timings: go on without the kernels")
     return parser
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from bench.report import BenchError
-from bench.vision import import_torchvision
+from bench.vision import allow_torchvision
 
 MINILM, DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 DINOV2, RESNET = "facebook/dinov2-small", "timm/resnet18.a1_in1k"
@@ -21,7 +21,7 @@ _STAND_INS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def transformers() -> Any:
-    import_torchvision()
+    allow_torchvision()
     import transformers
 
     transformers.logging.set_verbosity_error()  # It would list each new head's weights.
@@ -49,7 +49,7 @@ def model(auto: str, name: str, smoke: bool, **config: Any) -> Any:
 
 def resnet(smoke: bool, **options: Any) -> torch.nn.Module:
     """ResNet-18, with a new head for ten classes."""
-    import_torchvision()
+    allow_torchvision()
     import timm
 
     if smoke:

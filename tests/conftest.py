@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.vision import import_torchvision
+from bench.vision import allow_torchvision
 from lbd_kernels._ops.add_norm import plan as norm_plan
 from lbd_kernels._ops.dropout import plan
 from lbd_kernels._ops.lora import prepare as lora
@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if backend(item) in chosen]
 
 
-import_torchvision()
+allow_torchvision()
 
 
 def forget_plans():

@@ -16,7 +16,7 @@ from bench.speed.models import EVERY
 from bench.speed.real_models import Size
 from bench.speed.vision_models import CASES, drop_a_fixed_count
 from bench.speed.vision_models import PEER as FIXED_COUNT
-from bench.vision import import_torchvision
+from bench.vision import allow_torchvision
 
 Calls = dict[str, Callable[[], object]]
 _NARROW = torch.bfloat16
@@ -65,7 +65,7 @@ def attention_calls(case: Case, device: torch.device, smoke: bool) -> Calls:
 
 def step_calls(name: str, compiled: bool, device: torch.device, smoke: bool) -> Calls:
     """A forward and backward under autocast. Each block is compiled, so that twelve cost one."""
-    import_torchvision()
+    allow_torchvision()
     with device:
         stock, loss = EVERY[name](Size(device, smoke))
     names = "no dropout", "lbd frozen", "lbd learnable"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bench import pretrained
 from bench.grid.data import Data
 from bench.texts import TREC_CLASSES
-from bench.vision import import_torchvision
+from bench.vision import allow_torchvision
 
 
 class Gaussian(nn.Module):
@@ -107,7 +107,7 @@ def gpt(p: float, data: Data, smoke: bool) -> nn.Module:
 
 
 def vit(p: float, data: Data, smoke: bool) -> nn.Module:
-    import_torchvision()
+    allow_torchvision()
     from timm.models import VisionTransformer
 
     sizes: dict[str, Any] = {"embed_dim": 64, "depth": 4, "num_heads": 4, "mlp_ratio": 2}

@@ -5,7 +5,6 @@ As a script, it measures them over the stand-in GPU and writes the rows to a fil
 
 import json
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -21,7 +20,7 @@ from torch import Tensor, nn
 import lbd
 from bench.launches import stand_in
 from bench.speed import timing
-from bench.vision import import_torchvision
+from bench.vision import allow_torchvision
 from lbd._layers.passes import Pass
 
 _SHAPE = (3, 8, 16)
@@ -111,7 +110,7 @@ def _attention() -> dict[str, Case]:
 
 def _bert(to: str | None) -> Any:
     """BERT-base's depth."""
-    import_torchvision()
+    allow_torchvision()
     sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     rates = {} if to else {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     config = transformers.BertConfig(**sizes, **rates, max_position_embeddings=8)
@@ -130,7 +129,7 @@ def _encoder(to: str) -> Any:
 
 
 def _vit(to: str) -> Any:
-    import_torchvision()
+    allow_torchvision()
     import timm
 
     rates: Any = {"attn_drop_rate": 0.1, "proj_drop_rate": 0.1, "drop_path_rate": 0.1}
@@ -142,7 +141,7 @@ def _vit(to: str) -> Any:
 
 def _lora(to: str, rate: float = 0.1) -> Any:
     """A Llama of 4 layers, with an adapter on each of its 28 products."""
-    import_torchvision()
+    allow_torchvision()
     import peft
 
     sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
@@ -268,7 +267,6 @@ def main(path: str, preset: str, *groups: str) -> None:
     stand_in.install()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # The outputs hold whatever their memory did.
-    warnings.filterwarnings("ignore", "Run again under the same masks")
     rows = [row for group in groups for row in measure(group, preset)]
     Path(path).write_text(json.dumps(rows), encoding="utf-8")
 

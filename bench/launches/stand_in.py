@@ -16,7 +16,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from torch.profiler import ProfilerActivity, profile
 
 from bench.report import BenchError
-from lbd._objective import batch_dims
+from lbd._objective import arm, batch_dims
 from lbd_kernels._runtime import choice, keys, race
 from lbd_kernels._runtime.results import TORCH, Result
 
@@ -104,7 +104,9 @@ def install() -> None:
     torch.cuda.is_current_stream_capturing = lambda: False
     keys.is_gpu = lambda device: True
     choice._failure = lambda name, trial: None  # type: ignore[assignment]
-    batch_dims._experiment = lambda *arguments: "apart"  # type: ignore[assignment]  # It reads losses.
+    # These checks read the losses.
+    batch_dims._experiment = lambda *arguments: ("apart", set())  # type: ignore[assignment]
+    arm.must_show_that_it_repeats = lambda model: False
     race._decide = lambda contest: Result(TORCH)  # It matters only if no backend is named.
     _stand_in_for_torch()
 

@@ -14,7 +14,7 @@ from bench import report
 from bench.speed import memory, timing
 from bench.speed.real_models import MODELS, Built, Size
 from bench.speed.vision_models import CASES, PEER, drop_a_fixed_count
-from bench.vision import import_torchvision
+from bench.vision import allow_torchvision
 from lbd._speed.compare import compare
 
 EVERY: dict[str, Callable[[Size], Built]] = {**MODELS, **CASES}
@@ -102,7 +102,7 @@ def run(arguments: Namespace) -> None:
     size = Size(timing.pick_device(arguments), arguments.preset == "smoke")
     names = report.select(EVERY, arguments.only)
     report.make_folder(arguments.out)
-    import_torchvision()
+    allow_torchvision()
     hf.logging.set_verbosity_error()  # It lists the weights of each layer that was cut.
     hf.logging.disable_progress_bar()
     if not size.smoke:

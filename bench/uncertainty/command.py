@@ -15,7 +15,7 @@ from tqdm import tqdm
 import lbd
 from bench import report
 from bench.uncertainty.tasks import MOST_WORDS, TASKS, Examples, Task
-from bench.vision import import_torchvision
+from bench.vision import allow_torchvision
 
 # From each test set: the texts that are scored, and those of them that also get 100 samples.
 _SIZES = {"smoke": (8, 4), "reduced": (100, 20), "paper": (320, 80)}
@@ -81,7 +81,7 @@ def _doubt(guess: Guess) -> Tensor:
 
 
 def _scores(guess: Guess, labels: Tensor) -> dict[str, Any]:
-    import_torchvision()
+    allow_torchvision()
     from torchmetrics.functional.classification import multiclass_calibration_error
 
     predicted, classes = guess.probs.argmax(1), guess.probs.shape[1]

@@ -140,8 +140,8 @@ def test_dora_is_tuned():
 
 PUBLISH = """
 import sys
-from bench.vision import import_torchvision
-import_torchvision()
+from bench.vision import allow_torchvision
+allow_torchvision()
 import lbd, peft, transformers
 for trained in sys.argv[2:]:
     load = transformers.AutoModelForSequenceClassification.from_pretrained

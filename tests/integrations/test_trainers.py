@@ -5,6 +5,7 @@ import csv
 import json
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -334,3 +335,10 @@ def test_lightning_takes_the_steps_of_a_plain_loop(precision):
         clip_grad_norm_(twin, 0.05)
         optimizer.step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.slow
+def test_the_examples_imports_work_in_a_new_process(tmp_path):
+    """This one has had conftest's help with torchvision."""
+    code = "import runpy, sys; [runpy.run_path(path) for path in sys.argv[1:]]"
+    subprocess.run([sys.executable, "-c", code, *EXAMPLES.glob("*.py")], cwd=tmp_path, check=True)

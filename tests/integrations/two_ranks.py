@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.flop_counter import FlopCounterMode
 
 import lbd
-from bench.vision import import_torchvision
+from bench.vision import allow_torchvision
 from lbd._common.sharding import whole
 from lbd.integrations import clip_grad_norm_, drop_rates, keep_float32
 
@@ -342,7 +342,7 @@ def the_sparsifier_cuts_alike_on_every_rank(groups):
 
 @check()
 def the_trainers_tune():
-    import_torchvision()
+    allow_torchvision()
     from tests.tuning import test_tuner_in_trainers as own
 
     trainer = own.hugging_face(sys.argv[1], ddp_backend="gloo", save_strategy="no")
@@ -358,7 +358,7 @@ def the_trainers_tune():
 
 @check()
 def the_callback_tunes_and_resumes():
-    import_torchvision()
+    allow_torchvision()
     from tests.tuning import test_callback as own
 
     options = {"save_strategy": "steps", "save_steps": 22, "max_steps": 40, "ddp_backend": "gloo"}
@@ -373,7 +373,7 @@ def the_callback_tunes_and_resumes():
 
 @check()
 def the_hugging_face_trainer():
-    import_torchvision()
+    allow_torchvision()
     from tests.integrations import test_trainers
 
     def gradients(cls, **options):
@@ -395,7 +395,7 @@ def the_hugging_face_trainer():
 @check(frozen={"tuned": False}, tuned={"tuned": True})
 def dropped_paths(tuned):
     """Each rank keeps other examples, and at times none."""
-    import_torchvision()
+    allow_torchvision()
     import timm
 
     block = timm.models.vision_transformer.Block(5, 1, drop_path=0.7)
@@ -419,7 +419,7 @@ def dropped_paths(tuned):
 
 @check(ddp={"sharded": None}, layers={"sharded": "first"}, children={"sharded": "first.base_layer"})
 def lora_layers(sharded):
-    import_torchvision()
+    allow_torchvision()
     from tests.integrations import test_lora_layers as lora
 
     model, x = lora.converted(), batches(1, 8)[0].T.contiguous()

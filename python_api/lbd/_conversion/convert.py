@@ -160,10 +160,15 @@ def _unexplained(sites: list[Site], ran: dict[str, str]) -> dict[str, str]:
 
 def _report_nothing_learns(model: nn.Module, learn: Any, sites: list[Site]) -> None:
     there = sorted({site.family for site in sites if not site.obstacle})
+    cure = (
+        f"Pass learn={there}, for the kinds of site that it has, or give p if the others' rates "
+        "are 0."
+    )
+    if (reachable := [s for s in sites if not s.obstacle]) and all(s.fixed for s in reachable):
+        cure = f'{reachable[0].name} cannot learn, since {reachable[0].fixed}. Pass "frozen".'
     message = (
         f"convert found no rate to learn in this {type(model).__name__}"
-        f"{'' if learn is None else f' for learn={learn!r}'}. Pass learn={there}, for the kinds of "
-        "site that it has, or give p if the others' rates are 0."
+        f"{'' if learn is None else f' for learn={learn!r}'}. {cure}"
     )
     if learn is not None:
         raise ValueError(message)

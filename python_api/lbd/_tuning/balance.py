@@ -22,6 +22,9 @@ _PARTING = {"kinds": (0.4, 0.4), "layers": (1.2, 1.5)}
 _PARTING_STEPS = 60
 # The shared rate's range. It rises ever more slowly, as if to the ceiling, which no layer passes.
 _LOWEST, HIGHEST, _CEILING = 0.001, 0.65, 0.7
+# Noise that costs the held-out loss nothing would never stop the rise. So the ceiling is lower
+# while the price is under this share of the gap.
+_UNBRAKED, _BRAKING = 0.4, 0.25
 
 
 class Evidence(NamedTuple):
@@ -112,9 +115,10 @@ class Balance:
         # A high rate has to be earned by a clear gap: it may be what keeps the net from learning.
         doubt = _CLEAR * min(rate, _HIGH) ** 2 / _HIGH**2 * error
         if (excess := self.gap.mean - tolerated - max(error, doubt)) > 0:
-            drive = _up_to_one(excess, 0.25 * tolerated + 2.5 * self.error) * max(
-                1 - rate / _CEILING, 0
-            )
+            braking = _up_to_one(price, _BRAKING * self.gap.mean)
+            ceiling = _UNBRAKED + braking * (_CEILING - _UNBRAKED)
+            drive = _up_to_one(excess, 0.25 * tolerated + 2.5 * self.error)
+            drive *= max(1 - rate / ceiling, 0)
             return _UP * drive * math.log1p(elapsed / (steps + _UP_OFFSET))
         if (slack := min(price, tolerated) + doubt - max(self.gap.mean, 0)) > 0:
             drive = _up_to_one(slack, 0.3 * price + error)
