@@ -27,10 +27,7 @@ def _parts(x: Tensor, y: Tensor) -> zip:
 
 
 def _averaged(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    """The layers before the first dropout run only once."""
-    assert isinstance(model, nn.Sequential)
-    first = next(i for i, layer in enumerate(model) if isinstance(layer, nn.Dropout))
-    samples = lbd.mc_predict(model[first:], model[:first](x), samples=MASKS).samples
+    samples = lbd.mc_predict(model, x, samples=MASKS).samples
     return math.log(MASKS) - torch.stack([-nll(sample, y) for sample in samples]).logsumexp(0)
 
 

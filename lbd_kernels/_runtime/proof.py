@@ -100,6 +100,6 @@ def fault(backend: Backend, trial: Trial) -> str | None:
     try:
         return _difference(backend, trial)
     except torch.OutOfMemoryError:
-        raise  # That does not show the kernel to be wrong.
+        raise  # Running out of memory does not show that the kernel is wrong.
     except Exception as error:  # Compilers and drivers fail in many ways.
         return f"{type(error).__name__}: {error}"

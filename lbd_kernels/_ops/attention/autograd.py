@@ -26,7 +26,8 @@ class _Call(NamedTuple):
 
     form: Form
     key: Any
-    logit: Any  # As the kernels take it. From the registered op, a frozen one or None.
+    # In the form that the kernels take. The registered op passes only a frozen logit here.
+    logit: Any
     noise: Tensor | None  # From the registered op, in place of the key and a learned logit.
     logit_shape: tuple[int, ...] | None  # None for a frozen rate.
 

@@ -21,7 +21,7 @@ _MOST_SCORES = 2**31  # In one head, whose mask then takes 512 MB for a moment.
 _MOST_QUERIES = 2**22  # Their blocks must fit one side of a grid.
 MOST_HEADS = 65535  # In one launch.
 BLOCK = 128  # Triton draws the mask in squares of this side.
-CELLS = 32  # It skips by cells, of which a side has at most so many.
+CELLS = 32  # Triton skips hidden scores a cell at a time. A side has at most this many cells.
 _MOST_SAVED = 1024**2  # Scores in one head. A larger mask is drawn again.
 
 

@@ -56,7 +56,8 @@ def _is_ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, gpu
 def _order_of_torch(operands: Operands, p: float, causal: bool) -> str:
     """Return the order of torch's own output on a GPU, on which a caller's ``view`` may rely."""
     query, key, value, mask = operands
-    if is_dynamo_compiling():  # It cannot ask, so take torch's usual choice.
+    # The compiler cannot ask which kernel torch would pick, so assume the usual one.
+    if is_dynamo_compiling():
         flash = mask is None and query.itemsize == 2 and query.shape[3] == value.shape[3]
         return DENSE if query.is_cpu else LIKE_QUERY if flash else BY_ROWS
     grouped = query.shape[1] != key.shape[1]

@@ -210,7 +210,8 @@ def variational_kl(pairs: Sequence[tuple[Tensor, Tensor]], constants: Constants)
             totals.append(weight.sum() + log_sigma2.sum())
             continue
         batch = batches.setdefault((device, weight.dtype) if keys.is_gpu(device) else i, ([], []))
-        if torch.compiler.is_dynamo_compiling():  # It cannot give a function one tensor twice.
+        # The compiler cannot pass one tensor twice to an autograd function.
+        if torch.compiler.is_dynamo_compiling():
             weight, log_sigma2 = weight.view_as(weight), log_sigma2.view_as(log_sigma2)
         batch[0].append(weight)
         batch[1].append(log_sigma2)

@@ -34,7 +34,8 @@ class TritonBackend(Backend):
         options = {"num_warps": threads // self.warp, "enable_fp_fusion": True}
         if stages:
             options["num_stages"] = stages
-            if self.warp == 32:  # Or NVIDIA's assembler may spill to fit one more program in.
+            # Without a limit on registers, NVIDIA's assembler may spill to fit one more program in.
+            if self.warp == 32:
                 options["maxnreg"] = 255
         grid = (grid, 1, 1) if isinstance(grid, int) else grid
         return self.launcher(kernel, grid, device, fixed, **options)

@@ -53,7 +53,8 @@ def generators(model: nn.Module) -> list[nn.Module]:
 def size_caches_lazily(model: nn.Module) -> None:
     """Have ``generate`` size a static cache by the first keys, and not by the config's heads."""
     for generator in generators(model):
-        vars(generator)["_get_static_cache_init_shape"] = type(None)  # It pickles without lbd.
+        # Calling NoneType returns None, and a model that holds it unpickles without lbd.
+        vars(generator)["_get_static_cache_init_shape"] = type(None)
 
 
 def is_diffusers_model(module: nn.Module) -> bool:

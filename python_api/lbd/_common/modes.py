@@ -20,7 +20,8 @@ _flags: dict[nn.Module, dict[object, bool]] = {}
 
 def _set(module: nn.Module, training: bool, forced: bool) -> None:
     if module.training != training:
-        plain = type(module).__setattr__ is nn.Module.__setattr__  # Which is slow.
+        # nn.Module's __setattr__ is slow, so it is skipped unless a class overrides it.
+        plain = type(module).__setattr__ is nn.Module.__setattr__
         (object.__setattr__ if plain else setattr)(module, "training", training)
     if hasattr(type(module), "_forced"):  # A layer at a call, which otherwise obeys the call.
         vars(module)["_forced"] = forced

@@ -8,8 +8,6 @@ from lbd._common.libraries import adapter_dropouts
 from lbd._layers.variational import VariationalLayer
 from lbd_kernels import torch_private
 
-ONLY_IN_TRAINING = "If it calls its dropout only under `if self.training`, remove that test."
-
 
 def is_noisy(module: nn.Module) -> bool:
     return isinstance(module, VariationalLayer) or (

@@ -137,7 +137,8 @@ def _convert_dropout(
     features, note = (
         ({}, "") if feature_dim is None else per_feature_options(site, inputs, feature_dim)
     )
-    if batch_dim is not None and site.kind is not nn.Dropout:  # Each of these defines its own.
+    # Every other kind of layer knows its own batch dimension.
+    if batch_dim is not None and site.kind is not nn.Dropout:
         batch_dim = tree.default_batch_dim(site.name) if site.family == "recurrent" else 0
     own = {"p": 0.5 if site.rate is None else site.rate, "batch_dim": batch_dim}
     device = {"device": inputs[0].device} if inputs else {}

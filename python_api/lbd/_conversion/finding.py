@@ -25,7 +25,8 @@ class Found(NamedTuple):
     training: ast.expr | None = None  # None if the function has no such argument.
     through: str = ""  # The plain function that makes the call.
     veto: Callable[[nn.Module], str | None] | None = None  # Why a module has no use for a layer.
-    rates: tuple[ast.expr | None, ...] = ()  # Those of the calls in that plain function.
+    # The rates of the dropout calls inside that plain function.
+    rates: tuple[ast.expr | None, ...] = ()
 
 
 class Function(NamedTuple):
@@ -135,7 +136,7 @@ def calls_in(source: Source, depth: int = _DEPTH) -> Iterator[tuple[Any, tuple, 
             found = _at(source, node, depth)
             if found and (found.kind is None or not _never(source, found)):
                 yield node, above, found
-    # One that a finder knows names the functions among which it picks.
+    # A method that a finder knows mentions dropout functions only to pick among them.
     for node, above in () if FINDERS.keys() & bytecode.names_in(source.function) else nodes:
         named = isinstance(node, ast.Name | ast.Attribute) and type(node.ctx) is ast.Load
         if named and node not in callees and kinds_in(source.resolve(node), depth):  # type: ignore[arg-type]

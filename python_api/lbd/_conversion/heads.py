@@ -40,7 +40,8 @@ def only_merges(call: ast.Call, definition: ast.FunctionDef) -> bool:
     name = _assigned_name(parents[call])
     if name is None:
         return _is_merged(call, parents)
-    scopes = ast.Lambda | ast.FunctionDef | ast.Global | ast.Nonlocal  # These could read it later.
+    # Code in one of these scopes could read the output later, in another layout.
+    scopes = ast.Lambda | ast.FunctionDef | ast.Global | ast.Nonlocal
     later = _statements_after(parents[call], parents)
     if later is None or any(isinstance(node, scopes) for node in parents):
         return False

@@ -48,7 +48,8 @@ class Source:
         self.function, code = function, function.__code__
         line, text = code.co_firstlineno, linecache.getlines(code.co_filename, function.__globals__)
         try:
-            # Its class and the imports stay, though neither is run, since both shape its bytecode.
+            # The method's class and the file's imports stay. Neither is run, but both affect the
+            # bytecode.
             gone = {i for own in _definitions("".join(text)) if line - 1 not in own for i in own}
             self._tree = ast.parse("".join("\n" if i in gone else x for i, x in enumerate(text)))
             self.definition: ast.FunctionDef = next(

@@ -254,7 +254,8 @@ def apply(model: nn.Module, contents: Contents, path: _Path) -> None:
             if p and type(tree.modules.get(name)) in DROPOUTS:
                 tree.modules[name].p = p  # type: ignore[assignment]
         recipes.finish(model)
-        for name, layer in layers.items():  # Those changes are not the user's, and reset nothing.
+        # The rates set above are not the user's edits, so they must not restart a learned rate.
+        for name, layer in layers.items():
             if isinstance(layer, AtCall):
                 layer._given = layer._kept_rate(tree.modules[place_of(name)[0]]) or layer._given
 

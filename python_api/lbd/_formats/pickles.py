@@ -31,7 +31,8 @@ def _set_state(module: nn.Module, names: set[str], state: dict[str, Any]) -> Non
         if name not in calls or calls[name][0].obstacle:
             raise routes.changed(type(module))
         layers: Any = [(None, held)]
-        if isinstance(held, nn.ModuleList):  # It also had a stock layer for each other rate.
+        # The old list also held a stock layer for each rate that was not converted.
+        if isinstance(held, nn.ModuleList):
             layers = [(i, m) for i, m in enumerate(held) if isinstance(m, BernoulliDropout)]
             module._modules[name] = nn.ModuleDict({str(i): m for i, m in layers}).train(
                 held.training

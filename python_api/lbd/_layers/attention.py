@@ -243,7 +243,8 @@ def _stored(weights: Tensor, p: _Rate) -> Tensor:
 # A copy of torch's function in which three global names are ours. The original is not patched.
 _names = {name: value for name, value in vars(F).items() if name != "__name__"}
 _names |= {"scaled_dot_product_attention": _fused, "dropout": _stored}
-_names["has_torch_function"] = lambda tensors: False  # That would call torch's copy.
+# Dispatching to a torch function mode would call torch's original, and not this copy.
+_names["has_torch_function"] = lambda tensors: False
 _multi_head = FunctionType(
     F.multi_head_attention_forward.__code__,
     _names,

@@ -41,7 +41,8 @@ class StartsAfterMeta(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
         vars(self).pop("_just_left_meta", None)
         rate = self._parameters.get(self._rate_name)
-        if rate is not None and rate.element_size() < 4:  # With assign=True it is the file's.
+        # With assign=True the rate has taken the file's dtype.
+        if rate is not None and rate.element_size() < 4:
             self._parameters[self._rate_name] = nn.Parameter(rate.float(), rate.requires_grad)
 
 

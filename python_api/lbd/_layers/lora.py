@@ -46,7 +46,8 @@ class LoraDropout(LearnableDropout):
             return None if torch.is_grad_enabled() else adapter.after(drop)
         if not self._has_adapted:
             self._has_adapted = True
-            if self._input_is_edited is False:  # It may have watched only peft's cast of the input.
+            # Until now the layer may have watched peft's cast copy, and not the real input.
+            if self._input_is_edited is False:
                 self._copies_input, self._input_is_edited = True, None
         if not self._copies_input:
             return self._as_node(adapter, adapter.x)

@@ -13,7 +13,7 @@ class RecurrentDropout(AtCall, nn.Dropout):  # type: ignore[misc]
     """It runs torch's function for one layer at a time, and masks what passes between them."""
 
     def _knows(self, function: Any) -> bool:
-        return True  # It is put only in torch's own classes.
+        return True  # This layer is installed only in torch's own recurrent classes.
 
     def _stand_in(self, owner: Any, function: Any, args: Any, kwargs: Any) -> Any:
         packed = type(args[4]) is bool  # A packed input has its batch sizes after it.

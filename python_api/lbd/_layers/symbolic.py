@@ -18,6 +18,7 @@ def record_call(layer: nn.Module, forward: Callable[..., Any], x: Proxy, **opera
         )
     overridden = type(layer).forward is not forward or "forward" in vars(layer)
     if overridden or layer._forward_hooks or layer._forward_pre_hooks:
-        # The trace has recorded what those do, and calling the module would do it again.
+        # The trace has recorded the override and the hooks. Calling the module would run them
+        # again.
         return tracer.create_proxy("get_attr", path, (), {})._own_forward(x, **given)
     return tracer.create_proxy("call_module", path, (x,), given)

@@ -61,7 +61,8 @@ class FirstPass:
                 f"The two passes of this {type(self.model).__name__} drew different amounts of "
                 f"random numbers. Unless the model did that itself, {_THREADS}."
             )
-        if self.keys is not None or _any_compiled(second):  # These have no fingerprint.
+        # Compiled calls have no fingerprint, so their keys are compared on the device.
+        if self.keys is not None or _any_compiled(second):
             keys = _stack_keys(self.sites) if self.keys is None else self.keys
             self._require(
                 _stack_keys(second).eq(keys).all(),

@@ -110,7 +110,7 @@ def _attention(step: Step, values: _Values, count: int) -> list[Tensor] | None:
 def _recurrent(step: Step, values: _Values, count: int) -> list[Tensor] | None:
     x, hidden, weights, *options = step.args
     if type(options[1]) is bool or any(weight.constant is None for weight in weights):
-        return None  # It is packed, or its weights are noisy.
+        return None  # The input is a packed sequence, or the weights are noisy.
 
     def folded(slot: Slot, dim: int) -> Tensor:
         return _spread(slot, values, count).movedim(0, dim).flatten(dim, dim + 1)
@@ -185,7 +185,7 @@ def _run(tape: Tape, count: int) -> Tensor:
         ):
             raise NotRepeatable
         for slot, result in zip(step.outputs, results, strict=True):
-            # The model's code has chosen its later steps by these.
+            # The model's code may have chosen its later steps by the recorded shapes and dtypes.
             if result.shape[count > 1 :] != slot.shape or result.dtype != slot.dtype:
                 raise NotRepeatable
             values[slot] = result

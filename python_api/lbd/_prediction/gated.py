@@ -33,7 +33,8 @@ class _Mentions(NamedTuple):
 
     mode: bool
     dropout: bool
-    own_dropout: bool  # One that draws its own masks. A VAE's noise, for instance, is not that.
+    # The module draws dropout masks itself. Other noise, such as a VAE's, does not count.
+    own_dropout: bool
 
 
 @bytecode.cached
@@ -86,7 +87,8 @@ class _Quiet:
             if storage_of(target) in self._held and not self._state.covers(target):
                 self._state.keep(target)
                 self.updates += 1
-        if traits.name.endswith(("batch_norm", "instance_norm")):  # They write to statistics.
+        # These functions write to the running statistics.
+        if traits.name.endswith(("batch_norm", "instance_norm")):
             self.updates += bool(kwargs.get("training"))
             args, kwargs = (replaced(own, Tensor, self._shielded) for own in (args, kwargs))
         self.plain_attention += function is F.scaled_dot_product_attention

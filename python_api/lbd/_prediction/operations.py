@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
-# torch marks these as random. Those that drop are rewritten before anything asks.
+# torch marks these functions as random even with no dropout. A call with dropout never gets here:
+# it is rewritten first.
 _DROPPING = {F.scaled_dot_product_attention, F.multi_head_attention_forward, *RECURRENT}
 _DESCRIPTIONS = """
     __len__ device dim dtype element_size get_device grad_fn is_complex is_contiguous is_cpu is_cuda

@@ -36,7 +36,7 @@ def _sampled(runs: Runs, count: int, totals: Accumulator) -> Prediction:
     del first, recorder
     for batch in () if tape is None else batches(tape, count - 1, device):
         totals.add(batch)
-        del batch  # Or two would be held at once.
+        del batch  # Otherwise two batches would be in memory at once.
     while totals.count < count:
         totals.add(runs.run()[None])
     if not (runs.has_met_noise or totals.has_varied):

@@ -122,7 +122,8 @@ class Sites:
         """Stand in for ``BernoulliDropout._drop``. ``dim`` is that of the examples."""
         features, count = layer._feature_dim(x.shape), layer.num_features
         if count is not None and x.dim() and x.shape[features] != count:
-            return type(layer)._drop(layer, x, p, fused)  # It raises.
+            # The layer raises its usual error about the width.
+            return type(layer)._drop(layer, x, p, fused)
         shape: Sequence[int] = x.shape
         smooth = layer if hasattr(layer, "_noise") else None
         if isinstance(layer, LearnableDropPath):
@@ -232,7 +233,8 @@ class Sites:
             x, p, inplace = _dropout_arguments(*args, **kwargs)
             if not p:
                 return lambda: x
-            if not (0 < p <= 1 and is_dense(x)):  # torch's own function drops these, or raises.
+            # torch's own function handles such an input or rate, or raises its usual error.
+            if not (0 < p <= 1 and is_dense(x)):
                 is_on = kwargs.get("training", kwargs.get("train", args[2:3] == (True,)))
                 return None if is_on else lambda: function(x, p, True, *[True] * inplace)
             inplace = inplace or function.__name__.endswith("_")

@@ -193,7 +193,8 @@ class Recorder:
             result = self._record(function, args, kwargs, tensors, noisy, draws, bool(targets))
         if traits.name in _UNINITIALISED and self._steps:
             self._blanks.append(result)
-        if self._blanks:  # One that is filled in no call is filled by an extension.
+        # An empty tensor that no torch call fills must be filled by an extension, unseen.
+        if self._blanks:
             filled = {storage_of(target) for target in targets}
             self._blanks = [blank for blank in self._blanks if storage_of(blank) not in filled]
         return result

@@ -112,5 +112,6 @@ def _serving(model: nn.Module, threshold: float | None) -> Iterator[None]:
             if isinstance(layer, VariationalLayer) and threshold is not None:
                 layer.threshold = threshold
         with eagerly(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They would be about inputs that the user never gave.
+            # Any warning would be about inputs that the user never gave.
+            warnings.simplefilter("ignore")
             yield

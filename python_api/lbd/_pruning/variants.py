@@ -82,7 +82,7 @@ def with_other_options(model: nn.Module, example: Example) -> list[Example]:
     try:
         signature = inspect.signature(model.forward)
         given = signature.bind(*example.args, **example.kwargs).arguments
-    except (TypeError, ValueError):  # As for TorchScript.
+    except (TypeError, ValueError):  # A scripted module has no signature, for example.
         return []
     like = next(tensors_in(example[:2]), torch.ones(()))
 

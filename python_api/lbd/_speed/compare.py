@@ -40,7 +40,8 @@ def _contenders(model: nn.Module) -> tuple[dict[str, nn.Module], int]:
     }
     sites = len(convert(models["frozen"], "frozen").converted)
     convert(models["learnable"], "learnable", learn="all")
-    convert(models["no dropout"], "frozen")  # That reaches the rates that are not in a module.
+    # Converting gives a module to each dropout call, so that its rate can be set to 0.
+    convert(models["no dropout"], "frozen")
     for module in all_modules(models["no dropout"]):
         if isinstance(module, torch_private.AnyDropout):
             module.p = 0.0

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lbd._common.losses import check_type
 from lbd._common.modes import eagerly, modes, no_cudnn, no_fast_path
 from lbd._common.modules import all_modules
-from lbd._common.sampling import ONLY_IN_TRAINING, eval_flags, is_noisy
+from lbd._common.sampling import eval_flags, is_noisy
 from lbd._tuning import ranks
 from lbd._tuning.batches import Cycle, cloned
 from lbd._tuning.rates import TunedRates
@@ -18,7 +18,8 @@ from lbd._tuning.survey import Inputs, Meter, kind_of
 
 _INDEPENDENT = (
     "nll's result does not depend on the model's drop rates. It must run the model that RateTuner "
-    "was given, without eval(), no_grad() or detach(). " + ONLY_IN_TRAINING
+    "was given, without eval(), no_grad() or detach(). If the model calls its dropout only under "
+    "`if self.training`, remove that test."
 )
 
 
@@ -150,7 +151,8 @@ class Passes:
                 _stand_ins(rates) if rates.sharded else rates.block.lifted()
             )
             if any(isinstance(module, nn.RNNBase) for module in modules):
-                stack.enter_context(no_cudnn)  # Its recurrent layers have no backward in eval().
+                # cuDNN's recurrent layers have no backward in eval().
+                stack.enter_context(no_cudnn)
             parts = [_gradient(losses, leaves) for losses in self._masked(masks, examples)]
         return torch.stack(parts).sum(0)
 

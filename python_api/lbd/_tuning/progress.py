@@ -25,9 +25,8 @@ class Progress:
     steps: int = 0
     every: int = 0  # 0 until the work has been measured.
     examples: int = 0  # What a held-out batch is cut down to, or 0.
-    first_pass: list[int] = field(
-        default_factory=list
-    )  # Its elements, and examples if it can be cut.
+    # The first pass's elements, and its number of examples if the batch can be cut.
+    first_pass: list[int] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)  # Training's, since the last update.
     outcomes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
     history: list[list[float]] = field(default_factory=list)  # A step, and the logits after it.

@@ -34,7 +34,7 @@ class Meter(PassingHook):
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         self.elements = self.calls = 0
-        self.with_gradient = 0  # Those that backward goes on through.
+        self.with_gradient = 0  # The elements that need a gradient.
         self._hooks = ExitStack()
         for layer in layers:
             self._hooks.enter_context(layer.register_forward_pre_hook(self))

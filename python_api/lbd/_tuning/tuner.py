@@ -132,7 +132,7 @@ class RateTuner:
         rule = Balance() if score == "eval" else Rule.fresh(len(rates.logits))
         self._progress = Progress(score, rule, [kind_of(owners[0]) for owners in rates.owners])
         self._spells = [layer._times_trained for layer in rates.layers]
-        self._losses: list[Tensor] = []  # Those still on a GPU.
+        self._losses: list[Tensor] = []  # Training losses that are still on a GPU.
         self._meter: Meter | None = None
         self._first: Evidence | None = None  # Kept for the check of the loss's scale.
         self._warned = False

@@ -40,7 +40,9 @@ def _mask(
     """Return the mask of a tile, whose columns start at `first`."""
     seed, keep, scale = noise
     unit = row[:, None] * units + first // UNIT + tl.arange(0, WIDTH // UNIT)[None, :]
-    if UNIT == 8:  # As `uniform`. Given that, Triton 3.6 runs Philox again in a product's layout.
+    # This repeats `uniform`. If it called that, Triton 3.6 would run Philox again in the product's
+    # layout.
+    if UNIT == 8:
         w0, w1, w2, w3 = philox(seed, unit)
         words = tl.interleave(tl.interleave(w0, w2), tl.interleave(w1, w3))
         u = unit_interval(tl.interleave(words & 0xFFFF, words >> 16))

@@ -55,7 +55,7 @@ class DropPaths(Recipe):
                 torch.default_generator.manual_seed(0)
                 try:
                     _verdicts[key] = _trial(module, self.rate)
-                except Exception as error:  # Its own code, which may raise anything.
+                except Exception as error:  # The module's own code may raise anything.
                     _verdicts[key] = f"it failed a trial on a plain tensor ({error!r:.80})"
         return _verdicts[key]
 

@@ -137,7 +137,7 @@ class Inserted(Recipe):
         while type(target).forward is nn.Sequential.forward and list(target.children()):
             calls_before = len(tree.names[target])
             layers = [key for key, layer in target._modules.items() if layer is not None]
-            name = join(name, layers[-1])  # Its last layer gives its output.
+            name = join(name, layers[-1])  # A Sequential's output is that of its last layer.
             target = tree.modules[name]
             if len(tree.names[target]) > calls_before:
                 obstacle = "the last layer of that Sequential is used elsewhere too"
