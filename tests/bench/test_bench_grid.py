@@ -30,7 +30,7 @@ def test_the_searches_pick_on_validation_data(data, tmp_path):  # noqa: F811
             best = min(fixed, key=lambda run: run[f"validation_{score}"])
             assert ways[searches.GRID][0][score] == best[score]
             assert best["validation_scaled_nll"] <= best["validation_nll"] + 1e-3
-    assert document["scores"]["UCI Energy"][searches.TUNED][0]["rate"] != pytest.approx(0.1)
+    assert document["scores"]["UCI Energy"][searches.AVERAGED][0]["rate"] != pytest.approx(0.1)
     for name in ("grid.png", "grid-details.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 

@@ -93,7 +93,7 @@ def test_an_assigned_16_bit_checkpoint_leaves_the_rates_in_float32(build):
 def test_casting_the_model_mends_a_logit_that_was_cast_by_hand():
     drop = lbd.LearnableDropout(0.5)
     drop.keep_logit.data = drop.keep_logit.data.bfloat16()
-    with pytest.warns(UserWarning, match="not each parameter"):
+    with pytest.raises(TypeError, match="rather than each parameter"):
         drop(torch.ones(2, 3))
     assert drop.float().keep_logit.dtype == torch.float32
 

@@ -56,11 +56,6 @@ class FirstPass:
         """Call it as the second pass ends. ``ending`` is from the end of the first."""
         self._check_layers(second)
         self._check_noise(second)
-        if not ending.recurs():  # With the model on a GPU, the masks would not reveal this.
-            raise RuntimeError(
-                f"The two passes of this {type(self.model).__name__} drew different amounts of "
-                f"random numbers. Unless the model did that itself, {_THREADS}."
-            )
         # Compiled calls have no fingerprint, so their keys are compared on the device.
         if self.keys is not None or _any_compiled(second):
             keys = _stack_keys(self.sites) if self.keys is None else self.keys
@@ -69,6 +64,11 @@ class FirstPass:
                 "The compiled model drew different random numbers in the closure's two passes. "
                 "Set torch._inductor.config.fallback_random = True, or run a step uncompiled to "
                 "see why.",
+            )
+        if not ending.recurs():  # With the model on a GPU, the masks would not reveal this.
+            raise RuntimeError(
+                f"The two passes of this {type(self.model).__name__} drew different amounts of "
+                f"random numbers. Unless the model did that itself, {_THREADS}."
             )
         _trusted.add(self.model)
 

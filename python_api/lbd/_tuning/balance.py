@@ -20,8 +20,8 @@ _HIGH, _CLEAR = 0.25, 1.5  # From this rate up, the gap must be this many standa
 # How strongly, and how far at most, groups' logits part. Kinds of site gained nothing from more.
 _PARTING = {"kinds": (0.4, 0.4), "layers": (1.2, 1.5)}
 _PARTING_STEPS = 60
-# The shared rate's range. It rises ever more slowly, as if to the ceiling, which no layer passes.
-_LOWEST, HIGHEST, _CEILING = 0.001, 0.65, 0.7
+# The shared rate's range, and the ceiling, which no layer passes.
+_LOWEST, _HIGHEST, _CEILING = 0.001, 0.65, 0.7
 # Noise that costs the held-out loss nothing would never stop the rise. So the ceiling is lower
 # while the price is under this share of the gap.
 _UNBRAKED, _BRAKING = 0.4, 0.25
@@ -91,6 +91,12 @@ class Balance:
         """The standard error of the mean gap."""
         return math.sqrt(self.scatter.mean * self.gap.spread) / (self.gap.weight or 1)
 
+    @property
+    def ceiling(self) -> float:
+        """The rate towards which the shared one rises, ever more slowly."""
+        braking = _up_to_one(_PRICE * max(self.price.mean, 0), _BRAKING * self.gap.mean)
+        return _UNBRAKED + braking * (_CEILING - _UNBRAKED)
+
     def next_group(self, groups: int) -> int | None:
         """Return the only group whose noise the next update turns on, or None for all of them."""
         return self.updates // 2 % groups if groups > 1 and self.updates % 2 else None
@@ -115,10 +121,8 @@ class Balance:
         # A high rate has to be earned by a clear gap: it may be what keeps the net from learning.
         doubt = _CLEAR * min(rate, _HIGH) ** 2 / _HIGH**2 * error
         if (excess := self.gap.mean - tolerated - max(error, doubt)) > 0:
-            braking = _up_to_one(price, _BRAKING * self.gap.mean)
-            ceiling = _UNBRAKED + braking * (_CEILING - _UNBRAKED)
             drive = _up_to_one(excess, 0.25 * tolerated + 2.5 * self.error)
-            drive *= max(1 - rate / ceiling, 0)
+            drive *= max(1 - rate / self.ceiling, 0)
             return _UP * drive * math.log1p(elapsed / (steps + _UP_OFFSET))
         if (slack := min(price, tolerated) + doubt - max(self.gap.mean, 0)) > 0:
             drive = _up_to_one(slack, 0.3 * price + error)
@@ -129,7 +133,7 @@ class Balance:
         rate = rate_of(logit)
         turn = speed * self._turn(rate, elapsed, steps)
         new = math.sin(min(max(math.asin(math.sqrt(rate)) + turn, 0), math.pi / 2)) ** 2
-        new = min(max(new, min(_LOWEST, rate)), max(HIGHEST, rate))
+        new = min(max(new, min(_LOWEST, rate)), max(_HIGHEST, rate))
         return logit_of(new) - logit if turn and 0 < new < 1 else 0.0
 
     def _part(self, members: Sequence[Sequence[int]], steps: float, per_layer: bool) -> list[float]:

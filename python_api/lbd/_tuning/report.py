@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from lbd._tuning.balance import HIGHEST, Balance, members_of
+from lbd._tuning.balance import Balance, members_of
 from lbd._tuning.progress import Progress
 from lbd._tuning.rule import rate_of
 
@@ -18,6 +18,7 @@ _REASONS = {
     "noise unfelt": "dropout makes no difference to this model's held-out loss.",
 }
 _MOVED, _NONE = 0.02, 0.03  # A change of rate that is worth a word, and a rate that is not.
+_NEAR = 0.07  # To the ceiling.
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def _verdict(progress: Progress, mean: Row) -> tuple[bool, str]:
             f"The data lowered the mean rate {change}. The model does not overfit, so dropout has "
             "little or nothing to give here."
         )
-    if mean.last > max(mean.first + _MOVED, HIGHEST - 2.5 * _MOVED):
+    if mean.last > max(mean.first + _MOVED, progress.rule.ceiling - _NEAR):
         return True, (
             f"The data raised the mean rate {change}, near the tuner's limit. The model may "
             "overfit at any rate, so compare this run with one at a lower, fixed rate."
