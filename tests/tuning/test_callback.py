@@ -131,6 +131,8 @@ def test_what_it_refuses(tmp_path):
     for held_out in (None, [], torch.utils.data.DataLoader(examples(8, 0))):
         with pytest.raises(ValueError, match="held_out must be a dataset"):
             RateTunerCallback(stock, held_out)
+    with pytest.raises(ValueError, match="read only once"):
+        RateTunerCallback(stock, iter(examples(8, 0)))
     trainer, _ = tuned(tmp_path, held_out={"a": examples(8, 0)})
     with pytest.raises(ValueError, match="training data's keys"):
         trainer.train()

@@ -55,6 +55,11 @@ def _parts(data: Any, name: str) -> dict[Any, Any]:
     """Some trainers take a dict of datasets, each with a loss of its own."""
     parts = dict(data) if isinstance(data, Mapping) else {None: data}
     for part in parts.values() or [None]:
+        if isinstance(part, Iterator):
+            raise ValueError(
+                f"{name} can be read only once, and the tuner would use up its examples. Give "
+                f"RateTunerCallback a dataset that can be read again as {name}."
+            )
         empty = isinstance(part, Sized) and not len(part)
         if empty or part is None or isinstance(part, DataLoader | str):
             raise ValueError(
