@@ -59,7 +59,11 @@ def test_the_dropout_between_recurrent_layers(to):
         (torch.clone, 1, None),
         (torch.clone, 2, None),
         (torch.clone, 7, None),
+        (torch.clone, 2, "binary_logits"),
+        (lambda y: y.softmax(-1), 2, None),
         (lambda y: y.softmax(-1), 4, None),
+        (lambda y: y.softmax(-1), 16, None),
+        (lambda y: y.log_softmax(-1), 2, "log_probs"),
         (lambda y: y.log_softmax(-1), 4, "log_probs"),
         (F.logsigmoid, 1, "log_probs"),
         (torch.sigmoid, 3, None),
@@ -80,7 +84,20 @@ def test_each_kind_of_output(head, outputs, kind):
     for name in ("probs", "predictive_entropy", "mutual_information"):
         torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), atol=0.025, rtol=0)
     assert theirs.mutual_information.min() > 0.04
+    assert all(own.is_contiguous() for own in (ours.samples, ours.mean, ours.probs, theirs.probs))
     assert_alike(ours, theirs.samples, 0.1)
+
+
+@pytest.mark.parametrize("shared", [0.0, 20.0])
+def test_two_classes_agree_with_the_integral_over_their_gap(shared):
+    """Noise that moves both logits alike changes no probability."""
+    weight = torch.tensor([[1.0, 0.0, shared], [0.0, 1.0, shared]])
+    model = Net(lambda m, x: m.drop(x) @ weight.T, drop=nn.Dropout(0.2))
+    x = torch.tensor([[0.5, 0.2, 1.0], [3.0, -1.0, 1.0], [4.0, 5.0, 1.0]])
+    z = torch.linspace(-8, 8, 4001)[:, None]
+    probs = (x[:, 0] - x[:, 1] + z * x[:, :2].norm(dim=1) / 2).sigmoid()
+    expected = (probs * (-z.square() / 2).softmax(0)).sum(0)
+    torch.testing.assert_close(linearised(model, x).probs[:, 0], expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("head", [torch.sigmoid, lambda y: y.softmax(-1)])

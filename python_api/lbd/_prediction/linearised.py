@@ -16,7 +16,7 @@ from lbd._common.modes import no_cudnn
 from lbd._prediction.gradients import CUT_OFF, MOST_PASSES, Lineariser, own_noise
 from lbd._prediction.heads import Makers
 from lbd._prediction.runs import Runs
-from lbd._prediction.summary import Accumulator, Prediction, class_dim_of
+from lbd._prediction.summary import Accumulator, Prediction, across_classes, class_dim_of
 
 _MOST_AT_ONCE = 2**22  # Elements, of the points at which the summaries are worked out.
 
@@ -66,8 +66,17 @@ class _Link:
     def back(self, z: Tensor) -> Tensor:
         if self.is_identity:
             return z
-        logs = nn.functional.logsigmoid(z) if self.dim is None else z.log_softmax(self.dim)
+        if self.dim is None:
+            logs = nn.functional.logsigmoid(z)
+        else:
+            logs = across_classes(torch.log_softmax, z, self.dim)
         return logs if self.is_log else logs.exp()
+
+
+def _root_of_the_gap(root: Tensor) -> Tensor:
+    """Two classes' probabilities depend only on the gap between them, so move the first alone."""
+    gap = (root[:, :1] - root[:, 1:]).norm(dim=2, keepdim=True)
+    return nn.functional.pad(gap, (0, 0, 0, 1))
 
 
 def _refuse_many(output: Tensor, count: int) -> None:
@@ -113,21 +122,22 @@ def linearised(runs: Runs, keep: int, class_dim: int | None, kind: str | None) -
         covariance = listener.covariance(runs.model, rows, directions)
         root = _root(covariance)
 
-        def outputs_at(points: Tensor) -> Tensor:
-            """``points`` is shaped [points, examples or 1, outputs]."""
+        def outputs_at(root: Tensor, points: Tensor) -> Tensor:
+            """``points`` is shaped [points, examples or 1, columns of the root]."""
             shifts = torch.einsum("bkl,nbl->nbk", root, points)
             return link.back(centre + shifts.reshape(len(points), *centre.shape))
 
         totals = Accumulator(0, class_dim, kind or "regression")
+        needed = _root_of_the_gap(root) if count == 2 and link.dim is not None else root
+        width = needed.shape[2]
         # With no probabilities to average, one point will do.
-        points = root.new_zeros(1, count) if kind in (None, "regression") else _points(count)
+        points = root.new_zeros(1, width) if kind in (None, "regression") else _points(width)
         for part in points.to(root).split(max(_MOST_AT_ONCE // rows.numel(), 1)):
-            totals.add(outputs_at(part[:, None]))
-        samples = (
-            outputs_at(root.new_empty(keep, *rows.shape).normal_()).to(output.dtype)
-            if keep
-            else None
-        )
+            totals.add(outputs_at(needed, part[:, None]))
+        samples = None
+        if keep:
+            draws = root.new_empty(keep, *rows.shape).normal_()
+            samples = outputs_at(root, draws).to(output.dtype).contiguous()
     result = dataclasses.replace(totals.result(kind), _samples=samples)
     if not link.is_identity:
         return result

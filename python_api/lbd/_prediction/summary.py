@@ -1,5 +1,6 @@
 """Summaries of sampled outputs, kept up to date one batch of samples at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +94,13 @@ def class_dim_of(output: Tensor, given: int | None) -> int | None:
     return given % rank - rank
 
 
+def across_classes(softmax: Callable[[Tensor, int], Tensor], x: Tensor, dim: int) -> Tensor:
+    """torch's CPU softmax is several times slower along a last dimension of under 16 entries."""
+    if dim == -1 and x.is_cpu and x.shape[-1] < 16:
+        return softmax(x.movedim(-1, 0), 0).movedim(0, -1)
+    return softmax(x, dim)
+
+
 class _Reading:
     """The running means for one guess at what the outputs are."""
 
@@ -113,7 +121,7 @@ class _Reading:
     def add(self, x: Tensor, dtype: torch.dtype, count: int) -> bool:
         """Return False if these samples cannot be of the kind. NaN can be of any."""
         if self._kind == "logits":
-            probs = x.sigmoid() if self._binary else x.softmax(self._dim or 0)
+            probs = x.sigmoid() if self._binary else across_classes(torch.softmax, x, self._dim or 0)
         else:
             probs = x.exp() if self._kind == "log_probs" else x
             tolerance = max(1e-4, (2 if probs is x else 8) * torch.finfo(dtype).eps)
@@ -150,7 +158,7 @@ class Accumulator:
     def add(self, samples: Tensor) -> None:
         x = samples.to(torch.promote_types(samples.dtype, torch.float32))
         if not self.count:
-            self._start(samples[0], x[0])
+            self._start(samples[0], x[0].contiguous())
         elif x.shape[1:] != self._mean.shape:
             raise ValueError(
                 f"The model's output had shape {tuple(self._mean.shape)} and then "
