@@ -38,9 +38,17 @@ def _cnn(smoke: bool) -> Case:
     return model, {"input": torch.randn(1 if smoke else 16, 3, 32, 32)}
 
 
-def _mlp(rows: int) -> Callable[[bool], Case]:
+class _Branch(nn.Module):
+    """Python reads a noisy value here, so the whole model must run for each sample."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x / 2 if x.max() > 1 else x
+
+
+def _mlp(rows: int, *after_dropout: nn.Module) -> Callable[[bool], Case]:
     def build(smoke: bool) -> Case:
-        model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 2))
+        hidden = nn.Linear(20, 64), nn.ReLU(), nn.Dropout(0.2)
+        model = nn.Sequential(*hidden, *after_dropout, nn.Linear(64, 2))
         return model, {"input": torch.randn(min(rows, 10) if smoke else rows, 20)}
 
     return build
@@ -56,6 +64,7 @@ CASES = {
     "CNN, 16 images": _cnn,
     "MLP, 1 row": _mlp(1),
     "MLP, 10,000 rows": _mlp(10_000),
+    "MLP that branches on its noise, 1 row": _mlp(1, _Branch()),
 }
 # The usual batch, and ten times it.
 MEMORY = {

@@ -70,6 +70,11 @@ def installed(checkout):
     return Environment(folder / "venv").install(next(folder.glob("*-abi3-*.whl")))
 
 
+@pytest.fixture(scope="module")
+def from_git(checkout):
+    return Environment(checkout.parent / "git-venv").install(f"git+{checkout.as_uri()}")
+
+
 @pytest.mark.slow
 def test_the_wheel_has_every_package_and_the_cuda_sources(installed):
     expected = {*find_packages(ROOT / "python_api"), *find_packages(ROOT, include=["lbd_k*"])}
@@ -84,7 +89,10 @@ def test_the_wheel_has_every_package_and_the_cuda_sources(installed):
 
 
 @pytest.mark.slow
-def test_the_readme_and_the_demo_run_on_the_kernels_outside_the_checkout(installed):
+@pytest.mark.parametrize("way", ["installed", "from_git"])
+def test_the_readme_and_both_commands_run_on_the_kernels_outside_the_checkout(way, request):
+    installed = request.getfixturevalue(way)
+    installed.run("-m", "lbd", "check")
     installed.run("-W", "error::UserWarning", "-c", code_in(ROOT / "README.md"))
     result = installed.run("-m", "lbd", "demo", "--device", "cpu")
     assert "Backend: cpu" in result.stdout
