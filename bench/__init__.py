@@ -1,1 +1,1 @@
-"""Benchmarks and reproductions, on the public API alone. Run ``python -m bench --help``."""
+"""Benchmarks, and reproductions of the papers. Run ``python -m bench --help``."""

@@ -64,7 +64,8 @@ def _inference(jobs: Jobs, preset: str) -> list[timing.Ratio]:
 def _step(job: runs.Job, preset: str) -> timing.Ratio:
     """A whole step with Adam and the Sparsifier, early in a run, beside a dense one."""
     task, data, *_ = job.arguments
-    batch = torch.arange(task.schedule.batch)  # One for both: its longest text sets its length.
+    # Both get the same batch, since its longest text sets the length.
+    batch = torch.arange(task.schedule.batch)
     contenders: timing.Contenders = {}
     for way in (Way(DENSE), Way(OURS, task.target)):
         training, _ = trials.prepare(task, data, way)

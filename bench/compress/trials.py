@@ -23,7 +23,7 @@ DENSE, OURS = "Dense", "Sparsifier"
 
 
 class Way(NamedTuple):
-    method: str  # One of those two, or a peer.
+    method: str  # DENSE, OURS or a peer's name.
     keep: float = 1.0
 
 
@@ -74,7 +74,7 @@ def run(task: Task, data: Data, way: Way, seed: int, file: Path) -> dict[str, An
     model = training.model
     weights = sum(model.get_parameter(f"{name}.weight").numel() for name in names)
     if way.method != DENSE:
-        if way.method != OURS:  # So that prune narrows it. No weight but a zero is pruned.
+        if way.method != OURS:  # Convert it so that prune can narrow it. Only zeros are pruned.
             options = {"threshold": math.inf}
             lbd.convert(model, "variational", include=task.include, layer_options=options)
         model, _ = lbd.prune(model, example_inputs=data.train[0][:4])

@@ -33,7 +33,8 @@ class Recipe:
             return NETS[self.net](nn.Linear, nn.Conv2d)
 
         def layer(kind: Any, inputs: int, outputs: int, *kernel: int) -> nn.Module:
-            if self.method == "groups" and outputs != 10:  # No class is to go.
+            # The last layer has no groups, so that no class is removed.
+            if self.method == "groups" and outputs != 10:
                 return kind(inputs, outputs, *kernel, group_sparsity=True)
             return kind(inputs, outputs, *kernel, threshold=3, prune_in_training=True)
 

@@ -28,7 +28,7 @@ _ROUNDS = {"smoke": 1, "reduced": 4, "paper": 12}
 _BUDGETS = {"smoke": (1, 0), "reduced": (8, 40), "paper": (40, 300)}
 # A quicker call is repeated within a sample. A GPU idles until the sample's first launch.
 _CPU_SAMPLE_SECONDS, _GPU_SAMPLE_SECONDS = 0.002, 0.01
-_LONG_SECONDS = 0.1  # A slower one is its whole turn.
+_LONG_SECONDS = 0.1  # If all calls are slower than this, each runs once in its turn.
 _R = TypeVar("_R", bound=Any)
 
 
@@ -103,7 +103,7 @@ class _Turns:
     def _take(self, benchmark: Any, name: str) -> None:
         call, count = self.contenders[name], 1
         if not self.long:
-            _burst(call, 1, self.device)  # Takes back the caches and the allocator.
+            _burst(call, 1, self.device)  # This call warms the caches and the allocator again.
             seconds = _CPU_SAMPLE_SECONDS if self.device.type == "cpu" else _GPU_SAMPLE_SECONDS
             count = max(1, int(seconds / _burst(call, 1, self.device)))
         benchmark.pedantic(_burst, (call, count, self.device), rounds=1 if self.long else 3)

@@ -27,7 +27,8 @@ _RESAMPLES = 200
 class Guess(NamedTuple):
     probs: Tensor
     information: Tensor | None = None
-    deviation: Tensor | None = None  # Of the logits, about their own mean in each sample.
+    # The logits' standard deviation, after each sample's logits are centred.
+    deviation: Tensor | None = None
 
 
 def _over_batches(task: Task, examples: Examples, function: Callable[[Any], Any]) -> list[Tensor]:

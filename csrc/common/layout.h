@@ -1,5 +1,5 @@
 // How the elements of a dense tensor, in memory order, map to mask entries, logits and examples.
-// lbd_kernels/_layout.py works these numbers out and describes them.
+// lbd_kernels/_runtime/layout.py works these numbers out and describes them.
 #pragma once
 
 #include <cstdint>

@@ -18,8 +18,8 @@ GPU_NAMES = ("triton", "cuda")  # In order of preference.
 NAMES = ("cpu", *GPU_NAMES, "reference")
 
 chosen: str | None = None  # The user's choice. Whatever caches a kernel has this in its key.
-# Calls, by their exact shapes, for which torch won. Asking the race again would cost the host more
-# than a model that gains nothing should pay.
+# The calls, by their exact shapes, whose race torch has won. They skip the look-up, so that a model
+# which gains nothing from our kernels loses no time either.
 left_to_torch: set[object] = set()
 
 

@@ -123,7 +123,8 @@ def generator_restored(device: torch.device) -> Iterator[None]:
         with torch.random.fork_rng([]):
             yield
         return
-    generator = torch.cuda.default_generators[device.index or 0].graphsafe_get_state()  # As above.
+    # A second handle, for the reason given in _gpu_key_source.
+    generator = torch.cuda.default_generators[device.index or 0].graphsafe_get_state()
     offset = generator.get_offset()
     try:
         yield

@@ -27,9 +27,10 @@ class Output(NamedTuple):
 
     name: str
     like: Tensor
-    relative: float = 0.0  # Beyond one rounding.
+    relative: float = 0.0  # Allowed on top of one rounding.
     absolute: float = 0.0  # If 0, its zeros must be the reference's.
-    overall: float = 0.0  # If not 0, only the error's norm is held, to this share of the result's.
+    # If not 0, only the error's norm is checked: it may be this share of the result's norm.
+    overall: float = 0.0
 
 
 class Values:

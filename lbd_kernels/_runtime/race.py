@@ -190,7 +190,10 @@ def leave_to_torch(call: object) -> None:
 
 @contextmanager
 def watch_races(every_call: bool = True) -> Iterator[dict[Contest, Result]]:
-    """Collect the answers that calls ask for. Those already left to torch ask only if told to."""
+    """Collect the results of the races that calls look up.
+
+    A call that is already left to torch looks its race up again only with ``every_call``.
+    """
     if every_call:
         choice.left_to_torch.clear()
     own = object()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lbd_kernels.reference.philox import LEVELS
 
-_TALLY = 2**14  # Blocks. That covers 2^29 elements.
+_TALLY = 2**14  # The most blocks that a tally has room for, which covers 2^29 elements.
 
 
 def level_boundaries() -> Tensor:

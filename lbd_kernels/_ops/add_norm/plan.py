@@ -85,7 +85,7 @@ class Plan:
 
     def _new(self, slot: Slot, like: Any = None) -> Tensor:
         if like is not None and like.dtype is slot.dtype:
-            return empty_like(like)  # Much the quicker.
+            return empty_like(like)  # It is much faster than empty_strided.
         return torch.empty_strided(slot.shape, slot.strides, dtype=slot.dtype, device=slot.device)
 
     def forward(
@@ -124,7 +124,10 @@ class Plan:
 
 
 def _torch_is_quicker(form: Form) -> bool:
-    """On a CPU, its float32 LayerNorm is, on many short rows: by up to 1.4 times on an AMD EPYC."""
+    """Whether torch's float32 LayerNorm is faster on a CPU, as it is on many short rows.
+
+    The gap is up to 1.4 times on an AMD EPYC.
+    """
     short = form.width < 64 or (form.width < 256 and form.width % 16 != 0)
     wide = form.sum_dtype == torch.float32
     return short and wide and form.centred and form.rows * form.width >= 2**13

@@ -53,7 +53,8 @@ def add_norm(
         return None
     if plan not in left_to_torch:
         y = _dispatch(operands, plan)
-        if y is not None or plan not in left_to_torch:  # A loss counts from its first call.
+        # If torch has just won the race, this very call takes the faster way below.
+        if y is not None or plan not in left_to_torch:
             return y
     if plan.all_lost and residual is not None and residual.shape == plan.x.shape:
         return stock_norm(residual + torch.dropout(x, p, True), plan.vector.shape, norm)

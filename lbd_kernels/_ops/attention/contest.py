@@ -19,7 +19,7 @@ from lbd_kernels._runtime.race import TORCH, Contest, Step, short_name
 
 # The sizes of a class are the heads of all examples, the queries and the keys.
 LARGEST = 2**10, 2**12, 2**12
-_MOST_SCORES = 2**29  # In a race.
+_MOST_SCORES = 2**29  # The most scores that a race computes.
 _HEADS = 8
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from lbd_kernels._ops.dropout.form import Form
 from lbd_kernels._runtime.tiling import GROUP, TILE, cdiv, power_of_two, steps_for
 
-_STEPS_WITH_COLUMN_SUMS = 8  # A float32 for each column is then a quarter of a 16-bit tensor.
+# With this many steps, the float32 sums of the columns take a quarter of a 16-bit tensor's memory.
+_STEPS_WITH_COLUMN_SUMS = 8
 
 
 class Fold(NamedTuple):

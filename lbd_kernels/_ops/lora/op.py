@@ -10,7 +10,8 @@ from lbd_kernels._runtime.ops import Op, Product, hollow
 from lbd_kernels._runtime.proof import KEY, Trial
 
 _WIDE, _NARROW = torch.float32, torch.bfloat16
-# About a sweep's. A thread that ran Philox for each element, and not for 8, would take over 60.
+# Instructions for each element: about as many as a dropout sweep takes. A thread that ran Philox
+# for each element, and not once for 8, would take over 60.
 _BUDGETS = {"down": 20, "across": 20, "up": 24}
 
 

@@ -54,7 +54,7 @@ class Plan:
         self._check(weight)
         y, low = x.new_empty(self.y.shape), x.new_empty(self.low.shape, dtype=self.low.dtype)
         source = x if masked is None else admit(masked, self.masked).view(rows, -1)
-        flat = y.view(rows, -1)  # The caller may edit y, which so must be no view.
+        flat = y.view(rows, -1)  # The caller may edit y in place, so y itself must not be a view.
         self._forward(masked is None)(key, logit, scaling, source, a, b, bias, low, flat)
         flat.addmm_(x, weight.t())
         return y, low

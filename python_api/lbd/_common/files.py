@@ -49,7 +49,7 @@ def write_whole(path: str | os.PathLike[str], contents: bytes | memoryview) -> N
 
 
 def checksum(value: Any) -> int:
-    """Of anything that JSON can hold. A trip through a file does not change it."""
+    """Return a checksum of any JSON value. Saving and loading the value does not change it."""
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())
 
 
@@ -59,7 +59,7 @@ def with_checksum(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_checksum(document: Mapping[str, Any]) -> None:
-    """Earlier releases wrote none."""
+    """Raise if the checksum is wrong. Files from earlier releases have none, and pass."""
     if "checksum" in document and document["checksum"] != with_checksum(document)["checksum"]:
         raise ValueError("its checksum is wrong")
 

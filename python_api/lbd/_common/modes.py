@@ -23,7 +23,8 @@ def _set(module: nn.Module, training: bool, forced: bool) -> None:
         # nn.Module's __setattr__ is slow, so it is skipped unless a class overrides it.
         plain = type(module).__setattr__ is nn.Module.__setattr__
         (object.__setattr__ if plain else setattr)(module, "training", training)
-    if hasattr(type(module), "_forced"):  # A layer at a call, which otherwise obeys the call.
+    # A layer that replaces an F.dropout call follows the call's own flag unless it is forced.
+    if hasattr(type(module), "_forced"):
         vars(module)["_forced"] = forced
 
 

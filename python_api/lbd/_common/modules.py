@@ -12,7 +12,8 @@ from lbd._common.libraries import records_nothing
 from lbd_kernels import torch_private
 
 NARROW = (torch.bfloat16, torch.float16)
-ROUTES = "_lbd_routes"  # The attribute of a module whose calls go to layers.
+# The attribute in which a converted module maps its dropout calls to layers.
+ROUTES = "_lbd_routes"
 
 
 class PassingHook:

@@ -25,7 +25,7 @@ _OTHERS: dict[str, tuple[Any, Any]] = {
     "Python": (random.getstate, random.setstate),
     "NumPy": (lambda: np.random.get_state(legacy=False), np.random.set_state),
 }
-# For each model, those that another thread was seen to draw from. They are not rewound again.
+# For each model, the generators that another thread was seen to use. They are not rewound again.
 _contested: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
 
 
@@ -74,7 +74,10 @@ class Ending:
             self._torch, self._others = torch.get_rng_state(), _other_states(model)
 
     def recurs(self) -> bool:
-        """Whether torch's generator is there again. Any other that is not is left to the thread."""
+        """Whether torch's generator has ended in the same state as after the first pass.
+
+        If Python's or NumPy's has not, another thread uses it, so it is no longer rewound.
+        """
         if self._alone:
             return True
         for name, state in _other_states(self._model).items():
@@ -128,7 +131,10 @@ def _copy_buffers(tables: _Contents) -> _Contents:
 
 
 class State:
-    """What a forward pass may change, and the next one depend on. It refers to the buffers."""
+    """The buffers, attributes and RNG states that a forward pass may change.
+
+    It holds the buffers themselves, and not copies.
+    """
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         # Our own layers change no buffer in an extra pass.

@@ -13,7 +13,7 @@ from lbd._common.modules import name_in
 from lbd._common.uncompiled import uncompiled
 from lbd_kernels import torch_private
 
-_PATIENCE = 50  # Updates of the weights, without one of a rate.
+_PATIENCE = 50  # How many updates of the weights may pass with no update of a rate.
 THAW = 'for rate in lbd.param_groups(model)[1]["params"]: rate.requires_grad_()'
 _seen: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Models that have been checked.
 _watches: "weakref.WeakKeyDictionary[nn.Module, _Watch | None]" = weakref.WeakKeyDictionary()

@@ -71,7 +71,11 @@ class Block:
                 self.key = _key(forward_of(self.cls))
 
     def offer(self, key: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """A compiler does better on the model's own operations. A base class has another key."""
+        """Run the block, or return None to leave the call to the model's own forward.
+
+        It declines under torch.compile, which does better on the model's own operations. It also
+        declines the call from a base class's forward, which has another key.
+        """
         if torch.compiler.is_compiling() or key != self.key:
             return None
         return self.run(module, *args, **kwargs)

@@ -62,7 +62,11 @@ class Configured(Recipe):
                     )
 
     def _fields(self, name: str, model: Any, find: Callable[..., list[Site]]) -> Iterator[Field]:
-        """In the last build each field grows by its own factor, which a rate's growth shows."""
+        """Yield the config's fields that set drop rates, by building the model with other values.
+
+        The last build scales each field by a different factor. The factor by which a site's rate
+        grows then identifies its field.
+        """
 
         def build(values: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
             with torch.device("meta"), warnings.catch_warnings():

@@ -24,7 +24,7 @@ _LAYER_OPTIONS: dict[str, dict[str, Any]] = {
 }
 _FOR_FROZEN = {"adapters", "insert", "p", "batch_dim"}
 _AUTOMATIC: Any = "auto"
-_ADAPTER_RATE = 0.1  # The start of a learned adapter whose rate is 0.
+_ADAPTER_RATE = 0.1  # The starting rate for an adapter that is to learn, if its own rate is 0.
 
 
 def _check_options(to: str, given: dict[str, bool], layer_options: Mapping[str, Any]) -> None:
@@ -144,7 +144,8 @@ def _convert_dropout(
     device = {"device": inputs[0].device} if inputs else {}
     layer = site.install(tree, options | features | own | device)
     if inputs and options["learn"] and not features and site.family in ("dropout", "drop_path"):
-        layer._set_width(max(default_width(site, x) for x in inputs))  # In case a step skips it.
+        # Set the width now, since a training step may skip the layer and still need its KL.
+        layer._set_width(max(default_width(site, x) for x in inputs))
     return layer, note
 
 

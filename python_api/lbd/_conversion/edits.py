@@ -39,7 +39,8 @@ def check_model(caller: str, model: nn.Module) -> None:
 def snapshot(model: nn.Module) -> Callable[[], None]:
     """Return a function that undoes these edits. It does not restore the values of tensors."""
     classes = [(module, type(module)) for module in all_modules(model)]
-    # Of parameters, buffers, children and hooks. A hook's handle refers to the table itself.
+    # The tables of parameters, buffers, children and hooks. They are restored in place, because a
+    # hook's handle refers to its table.
     names = [name for name, value in _BLANK.items() if isinstance(value, dict)]
     tables = [t for module, _ in classes for t in (vars(module), *map(vars(module).get, names))]
     saved = [(table, dict(table)) for table in tables if isinstance(table, dict)]

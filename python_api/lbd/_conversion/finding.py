@@ -38,8 +38,8 @@ class Function(NamedTuple):
     default: float = 0.5
 
 
-# The recipes fill these: torch's functions by their ids, and for calls that are known in some other
-# way, a global name that the calling function has and how to find them in it.
+# The recipes fill both tables. FUNCTIONS has torch's dropout functions, by id. FINDERS is for other
+# calls: it maps a global name to the function that finds them in code which uses that name.
 FUNCTIONS: dict[int, Function] = {}
 FINDERS: dict[str, Callable[[Source, ast.Call], Found | None]] = {}
 
@@ -154,7 +154,7 @@ def is_training(node: ast.expr | None) -> bool:
 
 
 def plain_rate(source: Source, node: ast.expr | None) -> tuple[ast.expr | None, bool]:
-    """Return ``rate``, of ``rate if self.training else 0`` and its like, and if it had the test."""
+    """Take ``rate`` out of ``rate if self.training else 0``. Also return if that test was there."""
     node = node and source.assigned(node)
     if isinstance(node, ast.Call) and dotted(node.func) == ("float",) and len(node.args) == 1:
         return plain_rate(source, node.args[0])

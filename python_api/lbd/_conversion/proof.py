@@ -137,7 +137,7 @@ class _Run(TorchFunctionMode):
 
 
 def _block_nearest(tree: Tree, sites: list[Site], cls: type) -> None:
-    """Block the sites that lie nearest to the top of the blocks of a class."""
+    """Of the sites inside modules of this class, leave the least deeply nested ones stock."""
     above = [[*map(type, tree.ancestors(site.name))] for site in sites]
     depths = [own.index(cls) if cls in own else math.inf for own in above]
     for site, depth in zip(sites, depths, strict=True):

@@ -34,8 +34,9 @@ class Call(NamedTuple):
     method: Any
     found: finding.Found
     obstacle: str | None = None
-    path: tuple[str, ...] = ()  # From self to the rate, or to its list.
-    paths: tuple[tuple[str, ...], ...] = ()  # To each rate of a plain function that has several.
+    path: tuple[str, ...] = ()  # The attributes that lead from self to the rate, or to its list.
+    # The same for each rate, if the call is to a function that has several.
+    paths: tuple[tuple[str, ...], ...] = ()
     constant: float | None = None
     listed: bool = False
     gated: bool = False  # It is written to be off in eval().
@@ -76,7 +77,7 @@ def _describe(source: Source, key: str, node: Any, above: tuple, found: finding.
 
 
 def _index(source: Source, found: finding.Found) -> ast.expr | None:
-    """Return ``i``, of a rate such as ``self.rates[i]``, if it can be worked out twice."""
+    """Return the ``i`` of a rate such as ``self.rates[i]``, if it is safe to evaluate twice."""
     if not isinstance(found.rate, ast.Subscript) or found.kind in _PREFIXES:
         return None
     if dotted(found.rate.value)[0] != bytecode.self_name(source.function):

@@ -76,7 +76,10 @@ def _same(one: float | None, other: float) -> bool:
 
 
 def _settle(tree: Tree, field: Field, rates: Mapping[str, float]) -> tuple[float, str]:
-    """Return the value that gives the sites their mean rate, and a note. Learned ones decide."""
+    """Return the field's value that gives its sites their mean rate, and a note.
+
+    If some of the sites learn, only their rates count.
+    """
     names = list({tree.modules[name]: name for name in field.sites}.values())
     names = [name for name in names if tree.modules[name].keep_logit is not None] or names
     names = [name for name in names if not _is_idle(tree.modules[name])] or names

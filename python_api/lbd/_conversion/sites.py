@@ -33,7 +33,7 @@ class Site:
     fixed: str | None = None  # Why its rate cannot be learned.
     on_request: bool = False  # It learns only if convert's ``learn`` names its family.
     always_on: bool = False  # Its code may drop in eval() too.
-    unlisted: bool = False  # It is no dropout of the model's, unless it is seen to run.
+    unlisted: bool = False  # It counts as one of the model's dropouts only if it is seen to run.
     present: bool = False  # It is an lbd layer already.
 
     @property
@@ -67,7 +67,8 @@ class Field(NamedTuple):
     title: str
     value: Any
     write: Callable[[Any], None]
-    sites: dict[str, tuple[float, float]]  # The rate that each has by it now, and for each unit.
+    # For each site: the rate that the field gives it now, and the rate for each unit of the field.
+    sites: dict[str, tuple[float, float]]
 
 
 class Recipe:

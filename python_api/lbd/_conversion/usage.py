@@ -55,7 +55,7 @@ def is_unmentioned(tree: Tree, name: str) -> bool:
         forwards = (body for body in bytecode.methods(above[0]) if body.__name__ == "forward")
         if any("getattr" in bytecode.names_in(body) for body in forwards):
             return False
-        # Above the parent, self.dropout is another module.
+        # In a class above the parent, self.dropout would name another module.
         higher = (chain[:2] for cls in above[1:] for chain in bytecode.mentions(cls, attribute))
         if bytecode.mentions(above[0], attribute) or {*higher} - {("self", attribute)}:
             return False

@@ -208,7 +208,10 @@ def _misfit(tree: Tree, name: str, site: Site | None, record: dict[str, Any]) ->
 
 
 def _for_adapters(layers: dict[str, Any], sites: Mapping[str, Site]) -> dict[str, Any]:
-    """Leave out the adapters that the model lacks. A lone one fits a lone one of any name."""
+    """Leave out the saved adapters that the model lacks.
+
+    If the file and the model have one adapter each, the two match whatever their names.
+    """
     saved = {adapter_of(name, record) for name, record in layers.items()} - {None}
     own = {n.rpartition(".")[2] for n, site in sites.items() if site.recipe.origin == "adapter"}
     if saved & own:

@@ -38,7 +38,9 @@ def _balance(rule: Mapping[str, Any]) -> dict[str, Any]:
         **dict.fromkeys(["recent", "earlier", "last"], empty),
         "gap": {**gap, "total": gap["total"] + added, "spread": gap["weight"]},
         "scatter": {name: value / (gap["weight"] or 1) for name, value in scatter.items()},
-        "felt": [empty for _ in rule["felt"]],  # In another unit. The offsets keep what they said.
+        # Format 2 measured these in another unit, so they start again. The offsets keep their
+        # effect.
+        "felt": [empty for _ in rule["felt"]],
         "overall": 0.0,
     }
 

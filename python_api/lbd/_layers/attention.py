@@ -55,7 +55,8 @@ class AttentionDropout(AtCall, nn.Dropout):  # type: ignore[misc]
         )
 
     def _stand_in(self, owner: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        if function is F.dropout:  # In a function that stores its weights.
+        # The attention function computes its weights, and then drops them.
+        if function is F.dropout:
             weights, passed, training, _ = dropout_arguments(*args, **kwargs)
             if (p := self._rate(owner, passed, training)) is None:
                 return function(*args, **kwargs)
@@ -89,7 +90,7 @@ class AttentionDropout(AtCall, nn.Dropout):  # type: ignore[misc]
         )
 
     def _choose(self, reach: Any, function: Any, args: Any, kwargs: Any, first: int) -> Any:
-        """Reach into the function, unless it would end in torch's kernel all the same."""
+        """Put our kernels inside the function, unless torch's kernel would run there anyway."""
         query, key = args[first], args[first + 1]
         # transformers' eager function drops only if its module, the first argument, is training.
         needed = self._own_logit() is not None or (first and not args[0].training)

@@ -44,7 +44,9 @@ class BernoulliDropout(Rates):
     def _expect_edits(self, hints: list[bool]) -> None:
         """``hints`` says which of the modules above, nearest first, edit some tensor in place."""
         self._copies_input = self._own_logit() is not None
-        self._input_is_edited = any(hints[:1]) or None  # Perhaps not in the first step.
+        # If the parent edits in place, assume that it edits our input: the first step may not show
+        # it.
+        self._input_is_edited = any(hints[:1]) or None
 
     def _saves_input(self) -> bool:
         logit = self._own_logit()
@@ -60,7 +62,10 @@ class BernoulliDropout(Rates):
         return fusion.gather(x, self._activation, bias, dim, residual)
 
     def _is_watched(self, modules: Iterable[Any]) -> bool:
-        """Whether hooks need these called. A recomputation does as its forward pass did."""
+        """Whether these modules must be called, because they have hooks.
+
+        A checkpoint's recomputation gets the answer that its forward pass got.
+        """
         if not torch_private.in_backward() and must_be_called(modules) != self._was_watched:
             self._was_watched = not self._was_watched
         return self._was_watched
@@ -91,7 +96,8 @@ class BernoulliDropout(Rates):
         if not self._takes_operands:
             self._takes_operands = True
         if not torch.compiler.is_compiling() and type(norm) in fusion.NORMS:
-            # With nothing else fused, a converted layer has the stock one's habits to keep.
+            # With no bias or residual, a converted layer must act as the stock one does. See
+            # habits.py.
             careful = self._origin and bias is None and residual is None
             declines = careful or self._is_watched((norm,))
             if not declines and (y := self._add_norm(x, bias, residual, norm)) is not None:

@@ -43,7 +43,8 @@ class AtCall(BernoulliDropout):
         return -1
 
     def forward(self, owner: Any, function: Any = None, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if function is None:  # A loop over the owner's children has met a learned layer.
+        # The model's loop over its children has called this layer, so pass the input on.
+        if function is None:
             return owner
         if self._knows(function):
             return self._stand_in(owner, function, args, kwargs)
@@ -111,7 +112,8 @@ def dropout_arguments(input: Any, p: Any = 0.5, training: Any = True, inplace: A
 
 
 class FunctionalDropout(AtCall):
-    _function: ClassVar[tuple[Any]]  # In a tuple, or it would be a method.
+    # It is in a tuple, since Python would bind a bare function as a method.
+    _function: ClassVar[tuple[Any]]
 
     def _knows(self, function: Any) -> bool:
         return function is self._function[0]

@@ -15,7 +15,8 @@ from torch import Tensor
 from lbd._layers import passes
 from lbd_kernels import is_left_to_torch, torch_private
 
-_MOST_WATCHED = 64  # For each layer, should forward passes go on without a backward.
+# The most inputs to watch for each layer, in case forward passes go on with no backward.
+_MOST_WATCHED = 64
 # For each layer, its inputs since the last backward: an empty tensor with the same count of
 # writes, and that count.
 _watched: weakref.WeakKeyDictionary[Any, list[tuple[Tensor, int]]] = weakref.WeakKeyDictionary()

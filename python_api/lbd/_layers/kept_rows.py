@@ -10,7 +10,7 @@ from torch.autograd import Function
 
 from lbd_kernels import torch_private
 
-_LONG_ROW = 16384  # Elements. From here on, a CPU is quicker going over runs of rows.
+_LONG_ROW = 16384  # With this many elements in a row, a CPU is faster on runs of neighbouring rows.
 
 
 def _order(x: Tensor) -> list[int] | None:
@@ -46,7 +46,10 @@ class Rows:
 
 
 class Runs(Rows):
-    """Both are one sweep, and each is the other's backward."""
+    """Rows that are taken and put back in runs of neighbours.
+
+    Each of the two is one sweep over memory, and is the other's backward.
+    """
 
     def __init__(self, indices: Sequence[int], live: int, x: Tensor) -> None:
         groups = itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0])

@@ -25,7 +25,10 @@ class LoraDropout(LearnableDropout):
     _has_adapted = False
 
     def _expect_edits(self, hints: list[bool]) -> None:
-        """Few models need a copy even at first: an adapter without dropout saves its input too."""
+        """Copy the input only if some module above edits a tensor in place.
+
+        That is rare, since an adapter without dropout also saves its input.
+        """
         self._copies_input = any(hints)
 
     def _saves_input(self) -> bool:

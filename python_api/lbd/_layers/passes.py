@@ -224,7 +224,7 @@ def dropout(
     fingerprint, layout = None, call.form.layout
     if not compiling and current.paired:
         fingerprint, wrapper = key_fingerprint(call.key), torch_private.active_ddp()
-        if wrapper is not None:  # arm_loss may have been given what it wraps.
+        if wrapper is not None:  # arm_loss may have been given the model inside this DDP wrapper.
             current.keep_turns([wrapper])
     site = Site(
         layer, layout.shape, batch_dim, keep_logit, call.key, layout, fingerprint, token, flips

@@ -56,7 +56,7 @@ class Rates(StartsAfterMeta, PriorAndWidth):
         inplace: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
-        nn.Module.__init__(self)  # Not the stock layer's, which would assign p too early.
+        nn.Module.__init__(self)  # The stock layer's __init__ would assign p too early.
         p = check_number("p", p)
         if num_features is not None and (
             not isinstance(num_features, numbers.Integral) or num_features < 1
@@ -112,7 +112,7 @@ class Rates(StartsAfterMeta, PriorAndWidth):
             self._set_width(self.num_features or 0)
 
     def _mark(self, marker: Tensor) -> None:
-        # Loading weights does not reach it, so on the meta device it would be stuck.
+        # Loading weights would not move the marker, so it must not start on the meta device.
         self._marker = None if marker.is_meta else marker
 
     def _hand_to_tuner(self) -> None:

@@ -23,9 +23,11 @@ from lbd._layers.host_rates import rate_on_host
 from lbd._layers.kept_rows import Rows, rows_of
 from lbd_kernels import is_accelerated, is_capturing, torch_private
 
-_MOST_KINDS = 256  # Of call, for each layer. Any further kind is computed whole.
+# The most kinds of call to try for each layer. Any further kind skips no examples.
+_MOST_KINDS = 256
 _SIZES = 8  # How many batch sizes cuDNN gets to tune for.
-# Elements. With fewer, a fast GPU waits for Python, which gathering adds to. Modelled, not timed.
+# With fewer elements than this, a fast GPU already waits for Python, and gathering rows adds more
+# Python. The figure is modelled, not timed.
 _LEAST_ON_A_GPU = 2**20
 _PLAIN = (type(None), bool, str, torch.dtype, torch.device)
 Run = Callable[["Paths", Tensor], Any]
@@ -35,7 +37,8 @@ class Verdicts(dict[object, str | None]):
     """For each kind of call, why its branch cannot skip. A copy or a pickle finds out again."""
 
     met_arm = False
-    was_watched = False  # In the last forward pass. Hooks may have gone by its recomputation.
+    # Whether the last forward pass had hooks. They may be removed before it is recomputed.
+    was_watched = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Verdicts, ()
@@ -111,11 +114,13 @@ class Paths:
                 "itself."
             )
         if self._logit is not None and self._logit.requires_grad:
-            branch = branch + 0 * self._logit.to(branch.dtype)  # DDP waits for a tuned rate's too.
+            # DDP waits for every gradient, even that of a tuned rate.
+            branch = branch + 0 * self._logit.to(branch.dtype)
         like, dtype = branch if first else shortcut, dtype or torch.result_type(branch, shortcut)
         if self._rows is not None:
             return self._rows.put(branch, self._scale, like, dtype)
-        if first and branch.stride() != shortcut.stride():  # A sum lies as its first term does.
+        # A sum takes its first term's layout in memory.
+        if first and branch.stride() != shortcut.stride():
             return (branch * self._scale + shortcut).to(dtype)
         return torch.add(shortcut, branch, alpha=self._scale).to(dtype)
 
@@ -206,7 +211,8 @@ def _kind(value: Any, batch: int) -> object:
         return tuple((key, _kind(part, batch)) for key, part in value.items())
     if isinstance(value, tuple):
         return tuple(_kind(part, batch) for part in value)
-    if type(value) is int:  # A small one may pick a layer. A large one is a size.
+    # A small integer may select a layer, so it matters. A large one is just a size.
+    if type(value) is int:
         return min(value, 64)
     if isinstance(value, _PLAIN):
         return value

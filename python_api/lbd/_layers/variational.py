@@ -80,7 +80,7 @@ class VariationalLayer(StartsAfterMeta):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = object.__new__(type(self))
-        # The modules above this one are copied first, and so the outermost leads the memo.
+        # deepcopy starts with the outermost module, so that is the first one in the memo.
         model = next(x for x in memo.values() if isinstance(x, nn.Module))
         copies.setdefault(self, weakref.WeakSet()).add(model)
         twin.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))
@@ -106,7 +106,8 @@ class VariationalLayer(StartsAfterMeta):
                 size.square().mean(self._within(size), keepdim=True).sqrt()
             )
         log_sigma2 = (2 * size.log() + min(self._threshold - 1, 200)).clamp(-80, start)
-        if not self.group_sparsity:  # A zero is the same pruned or not.
+        # Pruning a zero changes nothing, so it keeps the usual variance.
+        if not self.group_sparsity:
             log_sigma2 = log_sigma2.masked_fill(weight == 0, start)
         if self.log_sigma2.is_meta and not weight.is_meta:
             self._parameters["log_sigma2"] = nn.Parameter(log_sigma2, self.log_sigma2.requires_grad)
@@ -377,7 +378,7 @@ def variational_layers(
     found: dict[tuple[int, ...], VariationalLayer] = {}
     for module in modules or model.modules():
         if isinstance(module, VariationalLayer):
-            # Reading a parametrised weight would run its code. It is that layer's alone.
+            # Reading a parametrised weight would run its code, so it is taken to be unshared.
             stored = module._parameters
             key = id(stored.get("weight", module)), id(stored.get("log_sigma2", module))
             found.setdefault(key, module)

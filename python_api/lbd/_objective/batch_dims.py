@@ -37,7 +37,7 @@ class ExamplesInteract(ValueError):
 
 
 class _Finding(NamedTuple):
-    """What was found about a layer. It holds until one of the first three changes."""
+    """What was found about a layer. It holds until one of the first three fields changes."""
 
     batch_dim: int | None
     has_runs: bool  # An example has several consecutive rows there.

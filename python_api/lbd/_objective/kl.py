@@ -14,7 +14,7 @@ from lbd._layers.bernoulli import BernoulliDropout
 from lbd._layers.variational import VariationalLayer, variational_layers
 from lbd_kernels import KL_CONSTANTS, Constants, torch_private, variational_kl
 
-# A term, and the parameter of which it covers only this rank's shard, if there is one.
+# A term of the KL. If it covers only this rank's shard of a parameter, that parameter follows.
 _Part = tuple[Tensor, Any]
 
 

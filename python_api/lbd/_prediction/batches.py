@@ -22,8 +22,8 @@ from lbd_kernels import torch_private
 # The most bytes that a batch's noisy tensors take at once, unless one sample needs more. A CPU
 # gains nothing from batches that have left its cache.
 _CPU_BYTES, _GPU_BYTES = 2**24, 2**29
-# A large batch pays for its page faults only by reading large weights less often. With 16 MiB, a
-# small MLP on 3,000 rows took 1.5 times as long as with this.
+# A large batch has more page faults, which are worth it only if it saves reading large weights
+# again. With 16 MiB, a small MLP on 3,000 rows took 1.5 times as long as with this.
 _CPU_BYTES_WITH_FEW_WEIGHTS = 2**22
 _Values = dict[Slot, Tensor]
 
@@ -159,7 +159,7 @@ _RULES: dict[Any, Callable[[Step, _Values, int], list[Tensor] | None]] = {
     attend: _attention,
     F.scaled_dot_product_attention: _attention,
     **dict.fromkeys(RECURRENT, _recurrent),
-    # vmap has rules for these, which copy more.
+    # vmap could batch these too, but would make more copies.
     **dict.fromkeys(
         [F.linear, F.layer_norm, F.rms_norm, F.gelu, F.relu, F.silu], _on_last_dimensions
     ),

@@ -142,7 +142,7 @@ def _try(runs: Runs, modules: Sequence[nn.Module]) -> _Trial:
 def _is_close(found: Tensor, expected: Tensor) -> bool:
     """In another mode, attention may take another kernel."""
     if not expected.is_floating_point():
-        return True  # Rounding may have changed a choice.
+        return True  # Integers, such as an argmax, may differ by rounding alone.
     tolerance = max(1e-3, 8 * torch.finfo(expected.dtype).eps)
     found, expected = (x.float().nan_to_num(0, 0, 0) for x in (found, expected))
     return bool((found - expected).norm() <= tolerance * expected.norm())
@@ -158,7 +158,8 @@ def _reveals(runs: Runs, modules: list[nn.Module], usual: _Trial) -> bool | None
     else:
         is_hiding = counts.sites > before.sites
         if counts.updates == before.updates:
-            # A dropout of its own cannot be left out, so then there is nothing to compare.
+            # If the module draws its own masks, they cannot be turned off, so the outputs cannot be
+            # compared.
             is_own = counts.masks > before.masks and _mentions(type(modules[0])).own_dropout
             if alone and (is_own or counts.has_foreign_draw > before.has_foreign_draw):
                 return True

@@ -36,7 +36,8 @@ class _Layout(NamedTuple):
     """Where a site has its examples."""
 
     dim: int
-    # "" if the dimension holds nothing else. Or the examples are its "outer" or "inner" part.
+    # It is "" if the dimension holds only the examples. If it is merged with another, the examples
+    # are its "outer" or "inner" part.
     run: str
 
     def split(self, shape: Sequence[int], batch: int) -> tuple[int, int, int] | None:
@@ -117,14 +118,16 @@ class Lineariser:
     """A listener for one run, which puts each random number's mean in its place."""
 
     def __init__(self) -> None:
-        self._anchors: dict[torch.device, Tensor] = {}  # Every site adds one of these zeros.
+        # A zero for each device. Every site adds it, so a backward pass to it reaches every site.
+        self._anchors: dict[torch.device, Tensor] = {}
         self._shapes: list[Sequence[int]] = []
         self._effects: dict[int, Tensor] = {}  # By site, in the present backward pass.
         self._drawn: dict[int, tuple[Tensor, str]] = {}
         self._tolerance = 0.02
         # What the noise has passed through, as far as that decides which example it ends up in.
         self._program: list[object] = []
-        self._is_indexed = False  # By a tensor, whose values may reorder the examples.
+        # Whether a tensor has indexed the noisy values, which may reorder the examples.
+        self._is_indexed = False
         self._pieces: set[int] = set()  # The numbers of parts that it has been split into.
 
     def _site(self, mean: Tensor, deviation: Tensor, shape: Sequence[int]) -> Tensor:
@@ -193,7 +196,8 @@ class Lineariser:
         if is_noisy and traits.name in ("detach", "data", "detach_"):
             return args[0] if traits.writes else args[0].view_as(args[0])
         result = (linear if function is F.linear else function)(*args, **kwargs)
-        if args and result is args[0]:  # As from weight.to(), whose caller needs a parameter.
+        # weight.to() may return the stand-in, and its caller needs the parameter.
+        if args and result is args[0]:
             result = given[0]
         if is_noisy:
             if traits.is_foreign and torch_private.outside_custom_forward():

@@ -18,7 +18,8 @@ from lbd._prediction.heads import Makers
 from lbd._prediction.runs import Runs
 from lbd._prediction.summary import Accumulator, Prediction, across_classes, class_dim_of
 
-_MOST_AT_ONCE = 2**22  # Elements, of the points at which the summaries are worked out.
+# The most elements in one batch of the points that the summaries average over.
+_MOST_AT_ONCE = 2**22
 
 
 @functools.cache

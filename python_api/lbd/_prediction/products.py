@@ -50,7 +50,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(weight)
-        return torch_private.onednn_linear(x, weight, bias).detach()  # A view could not be edited.
+        # Autograd forbids editing a view that a custom function returns, hence the detach.
+        return torch_private.onednn_linear(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]

@@ -19,7 +19,7 @@ from lbd._prediction.operations import Traits, targets_of, traits_of
 from lbd._prediction.routing import in_training, routed
 from lbd._prediction.sites import REWRITTEN, Sites
 
-# It is given the function, its traits, arguments and keywords, and the tensors that it writes to.
+# A listener gets each call's function, traits, arguments, keywords and the tensors it writes to.
 Listener = Callable[[Any, Traits, Any, dict[str, Any], list[Tensor]], Any]
 
 
@@ -75,7 +75,8 @@ class Runs:
         self.sites, self.state = Sites(model, shared), ModelState(self.modules)
         self.has_met_noise = self._has_run = False
         self.foreign_draw: str | None = None  # An operator that has drawn noise in the last run.
-        self.copies: dict[int, Any] = {}  # Of the parts of the arguments, for the present run.
+        # The present run's copies of the arguments' parts, by the originals' ids.
+        self.copies: dict[int, Any] = {}
         self.gated: Iterable[nn.Module] = ()  # Those that drop only in training mode.
         # The modules whose noise no function mode can see. It is turned on for all threads.
         self.unseen = [module for module in self.modules if _is_scripted_dropout(module)]

@@ -120,8 +120,10 @@ class _Reading:
 
     def add(self, x: Tensor, dtype: torch.dtype, count: int) -> bool:
         """Return False if these samples cannot be of the kind. NaN can be of any."""
-        if self._kind == "logits":
-            probs = x.sigmoid() if self._binary else across_classes(torch.softmax, x, self._dim or 0)
+        if self._kind == "logits" and self._binary:
+            probs = x.sigmoid()
+        elif self._kind == "logits":
+            probs = across_classes(torch.softmax, x, self._dim or 0)
         else:
             probs = x.exp() if self._kind == "log_probs" else x
             tolerance = max(1e-4, (2 if probs is x else 8) * torch.finfo(dtype).eps)

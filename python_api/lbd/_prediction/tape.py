@@ -109,11 +109,12 @@ class Recorder:
         self._generators = _other_generators()
         # By id, each tensor that the run has met, and its slot if it has one.
         self._met: dict[int, tuple[weakref.ref[Tensor], Slot | None]] = {}
-        self._constants: dict[Any, list[Slot]] = {}  # By their memory.
+        self._constants: dict[Any, list[Slot]] = {}  # The constants' slots, by their storage.
         self._reshapes: weakref.WeakKeyDictionary[Any, list[Step]] = weakref.WeakKeyDictionary()
         self._spoiled: set[Any] = set()  # The memory of constants that noise has been written to.
         self._blanks: list[Tensor] = []
-        self._late: weakref.WeakSet[Any] = weakref.WeakSet()  # Of constants made after the noise.
+        # The storages of the constants that were made after the first noise.
+        self._late: weakref.WeakSet[Any] = weakref.WeakSet()
         self._late_bytes = self._largest = 0
         self._usual = {d: _autocast(d) for d in ("cpu", "cuda", "mps", "xpu")}
 

@@ -22,7 +22,7 @@ class Branches:
         self._held: dict[nn.Module, list[Tensor]] = defaultdict(list)
         self._doubts: dict[nn.Module, str] = {}
         self._stack = [model]
-        self.used: set[int] = set()  # The ids of the model's tensors that have been.
+        self.used: set[int] = set()  # The ids of the model's tensors that some run has used.
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -56,7 +56,10 @@ class Branches:
             self._doubts.setdefault(self._stack[-1], f"{where} may branch on a tensor's value")
 
     def pins(self) -> Iterator[tuple[Tensor, str]]:
-        """A tensor that no run has used may be used by any module above it."""
+        """Yield the labels that must stay because of code that has not run, and the reason.
+
+        A tensor that no run has used may be used by any module above it.
+        """
         for path, module in self._model.named_modules():
             ours = hasattr(type(module), "_rate_name")  # eval() uses none of lbd's own tensors.
             for name, x in (*module._parameters.items(), *module._buffers.items()):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from lbd._common.modules import NARROW
 from lbd._pruning.running import Example, rounding
 
-_MARGIN = 8  # On the largest of a few draws of an element's rounding error.
-_ENOUGH = 4  # Neighbours, from which to judge that.
+_MARGIN = 8  # An element may differ by this many times the largest rounding error seen in it.
+_ENOUGH = 4  # The fewest elements along a dimension from which to estimate that error.
 
 
 def _gap(a: Tensor, b: Tensor) -> Tensor:
@@ -36,7 +36,8 @@ class Expected:
             for i, (a, b) in enumerate(zip(moved, self.run.outputs, strict=False)):
                 if a.shape == b.shape:
                     noise[i] = noise[i].maximum(_gap(a, b).nan_to_num(0, 0))
-        # The largest along each dimension. An element takes the least of those that pass by it.
+        # Take the largest error along each dimension. An element's estimate is the smallest of
+        # those from its row, its column and so on.
         self._noise = [
             [x.amax(d, keepdim=True) for d in range(x.dim()) if x.shape[d] >= _ENOUGH and x.numel()]
             or [x.max() if x.numel() else x]

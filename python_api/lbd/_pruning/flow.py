@@ -142,7 +142,11 @@ class Flow(TorchFunctionMode):
         return labels
 
     def _meet(self, operands: Sequence[tuple[Tensor, Tensor | None]], name: str) -> Tensor:
-        """Join operands' labels by broadcasting. One with none cannot lose part of a dimension."""
+        """Join the operands' labels where broadcasting makes them meet.
+
+        An operand without labels cannot be cut, so each dimension along which it varies stays
+        whole.
+        """
         labels, *others = [own for _, own in operands if own is not None]
         for other in others:
             self.units.join(labels, other)
@@ -292,7 +296,8 @@ class Flow(TorchFunctionMode):
         labels, constants = self._mix(labels, dims, f"{name}()"), _steady(constants, dims)
         if y.dim() < x.dim():
             labels, constants = labels.squeeze(dims), constants.squeeze(dims)
-        # A constant lasts only if it comes out as it went in, however long those dimensions are.
+        # A constant stays known only if the function returns it unchanged, whatever the size of
+        # those dimensions.
         if name == "batch_norm" or name in functions.SOFTMAXES or not x.is_floating_point():
             constants = None
         else:

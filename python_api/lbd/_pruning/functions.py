@@ -96,7 +96,7 @@ def is_pointwise(name: str) -> bool:
     operators = [bare, bare[1:]] if name[:3] in ("__i", "__r") else [bare]
     if any(own in _POINTWISE for own in operators):
         return True
-    if bare in ("max", "min"):  # Only some of their forms are.
+    if bare in ("max", "min"):  # Only some of their overloads are pointwise.
         return False
     packets = (getattr(torch.ops.aten, own, None) for own in operators)
     return any(

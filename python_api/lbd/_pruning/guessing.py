@@ -12,8 +12,8 @@ from torch import nn
 from lbd._pruning.running import Example
 from lbd._pruning.surgery import is_table, products, rows_first
 
-_MOST = 2**18  # Positions in an input.
-Shape = tuple[int, ...]  # Of one of a batch.
+_MOST = 2**18  # The most positions in a guessed input.
+Shape = tuple[int, ...]  # The shape of one example.
 
 
 def _example(model: nn.Module, layer: Any, shape: Shape) -> Example:
@@ -55,7 +55,7 @@ def _shapes(model: nn.Module, layer: Any) -> Iterator[list[Shape]]:
         usual: list[Shape] = [(width, *[n] * rank), (width * n**rank,), (*[n] * rank, width)]
         yield from ([shape] for shape in usual)
     yield [(width, *[least(lambda n: (width, *[n] * rank), 1, most)] * rank)]
-    # The thinnest strip that reaches the linear layer does for any oblong.
+    # If no square input fits, try a thin strip: only the area matters to the linear layer.
     strip = width, *[least(lambda n: (width, *[n] * rank), 1e-9, most)] * (rank - 1)
     yield [(*strip, least(lambda n: (*strip, n), 1, 16 * most if rank > 1 else 1))]
 

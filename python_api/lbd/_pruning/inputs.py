@@ -20,7 +20,8 @@ def _gathering(layer: nn.Linear, used: Tensor) -> fx.GraphModule:
     holder.linear = copy.deepcopy(layer)
     surgery.replace(holder.linear, "weight", layer.weight.detach()[:, used])
     graph = fx.Graph()
-    x = graph.call_method("unflatten", (graph.placeholder("input"), -1, (width,)))  # Checks it.
+    # This changes nothing, but raises if the input has the wrong width.
+    x = graph.call_method("unflatten", (graph.placeholder("input"), -1, (width,)))
     x = graph.call_method("index_select", (x, -1, graph.get_attr("used_inputs")))
     graph.output(graph.call_module("linear", (x,)))
     return fx.GraphModule(holder, graph).train(layer.training)

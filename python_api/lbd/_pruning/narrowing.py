@@ -67,7 +67,10 @@ def cut(model: nn.Module, units: Units, plan: Sequence["Blocks"]) -> Tensor:
 
 
 def _still_apart(before: Units, going: Tensor, after: Units) -> bool:
-    """Whether the units that stay are each wired as they were. A fixed slice would cross them."""
+    """Whether each unit that stays connects the same rows and columns as before the cut.
+
+    It would not if the model slices at a fixed index.
+    """
     pairs = []
     for layer, old in before.products.items():
         new = after.products.get(layer, old)
@@ -79,7 +82,10 @@ def _still_apart(before: Units, going: Tensor, after: Units) -> bool:
 
 
 class Blocks:
-    """Families that lose as many units each. A family shares layers, as one block's heads do."""
+    """Families of units that must each lose the same number.
+
+    A family is a set of units that share layers, such as the heads of one block.
+    """
 
     def __init__(self, model: nn.Module, units: Units, sets: list[Tensor], dead: Tensor) -> None:
         members = torch.zeros_like(dead).index_fill(0, torch.cat(sets), True)

@@ -40,7 +40,8 @@ class Units:
         self.products: dict[nn.Module, Product] = {}
         self._parents = [FIXED]
         self._pins = {FIXED: "they meet values that no layer gave"}
-        self._notes: dict[int, str] = {}  # What mixed a label with its neighbours.
+        # For a label, the function that mixed it with its neighbours.
+        self._notes: dict[int, str] = {}
 
     def axis(self, tensor: Tensor, dim: int) -> Axis:
         if (id(tensor), dim) not in self.axes:
@@ -84,7 +85,7 @@ class Units:
         self.free = torch.zeros(self.count, dtype=torch.bool, device="cpu")
         for product in self.products.values():
             self.free[product.rows.labels] = True
-        for axis in self.axes.values():  # A unit that is all of an axis can never go.
+        for axis in self.axes.values():  # A unit that fills a whole axis can never be removed.
             if len(own := axis.labels.unique()) == 1:
                 unit, why = int(own), "a layer needs one output"
                 if unit in self.mixers:

@@ -25,9 +25,12 @@ def _resized(old: int, new: int, only: int | None, x: Tensor) -> Tensor:
 
 
 def _with_sizes(model: nn.Module, example: Example, sizes: Callable[[int], list[int]]) -> Example:
-    """Give each size the first of its new ones that works: in all dimensions, or else in one."""
+    """Replace each size by the first of its candidates on which the model runs.
+
+    It tries all of the dimensions that have that size together, and then each alone.
+    """
     places = {place for x in tensors_in(example[:2]) for place in enumerate(x.shape) if place[1]}
-    # In this order, no size becomes one that is still to change.
+    # This order keeps a new size from being mistaken for an old one, and changed again.
     for old in sorted({n for _, n in places}, key=lambda n: -n if sizes(n)[0] > n else n):
         dims = sorted(dim for dim, n in places if n == old)
         for only in [None, *dims] if len(dims) > 1 else dims:

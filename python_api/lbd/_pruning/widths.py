@@ -52,7 +52,7 @@ def config_edits(config: Any, before: int, after: int, heads: bool) -> dict[str,
         fields = (name for name in libraries.FEED_FORWARD_FIELDS if name in vars(config))
         return {name: after for name in fields if getattr(config, name) in (before, None)}
     if not numbers.keys() & libraries.HEAD_WIDTH_FIELDS:
-        return {}  # The heads would only grow wider.
+        return {}  # With no field for a head's width, fewer heads would just be wider ones.
     counts = {name: n for name, n in numbers.items() if _HEADS.fullmatch(name) and not n % before}
     return {name: n // before * after for name, n in counts.items()}
 

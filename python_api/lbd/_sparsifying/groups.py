@@ -13,8 +13,8 @@ from lbd._pruning.units import Product, Units
 from lbd._sparsifying.saliency import Saliency
 from lbd._sparsifying.weights import QUIET
 
-# How much more a unit's multiplications count than its weights. The user names the size, so what
-# is left to choose is the speed.
+# How much more a unit's multiplications count in its cost than its weights do. The user fixes the
+# size, so the choice of units should favour speed.
 _WORK = 10
 
 
@@ -95,7 +95,8 @@ class Groups:
         """Return each unit's worth, and the first of the units that can only go with it."""
         worth = self.worth().masked_fill(self.gone, -1)
         leaders = torch.arange(len(worth), device="cpu")
-        for families in self._alike:  # Each block's n-th best is worth their mean.
+        # The n-th best units of all blocks go together, so each gets their mean worth.
+        for families in self._alike:
             ranked = [family[worth[family].argsort(stable=True)] for family in families]
             mean = torch.stack([worth[family] for family in ranked]).mean(0)
             for family in ranked:
@@ -103,7 +104,7 @@ class Groups:
         return worth, leaders
 
     def _around(self, gone: Tensor, order: Tensor, leaders: Tensor, share: float) -> list[Tensor]:
-        """Take units in this order. Return what is gone just before the share is met, and then."""
+        """Remove units in this order. Return what is gone just before and just after the target."""
 
         def without(count: int) -> Tensor:
             return gone | torch.isin(leaders, order[:count])

@@ -14,7 +14,8 @@ from lbd._common.uncompiled import uncompiled
 from lbd._pruning.units import Units
 from lbd._tuning.ranks import mean_over_ranks
 
-_PARTS = 32  # Of a batch. More examples than this share a part.
+# A batch is scored in at most this many parts, so in a larger one examples share a part.
+_PARTS = 32
 
 
 class _Watch(Function):

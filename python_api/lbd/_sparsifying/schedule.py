@@ -13,7 +13,8 @@ class Schedule:
         self.keep, self.total = keep, total_steps
         self.last_cut = math.ceil(_END * total_steps)
         self._every = math.ceil((_END - _START) * total_steps / _CUTS)
-        self.memory = 1 - 1 / max(3 * self._every, 10)  # What a score keeps of itself in a step.
+        # The decay, for each step, of the scores' moving average.
+        self.memory = 1 - 1 / max(3 * self._every, 10)
 
     def share(self, steps: int) -> float:
         """Return what is to be left after this many steps."""

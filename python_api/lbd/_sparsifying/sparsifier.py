@@ -114,7 +114,8 @@ class Sparsifier:
         self._single = SingleWeights([m for m in self._layers if not m.group_sparsity])
         self._grouped = [layer for layer in self._layers if layer.group_sparsity]
         self._groups: Groups | None = None
-        self._saved: State | None = None  # Until the model's units and zeros are known.
+        # A loaded state, held until the model's units and zeros are known.
+        self._saved: State | None = None
         self._sized = False  # Whether the layers have been told their final sizes.
         self._averages = Averages(model, self._layers)
         self._hooks = ExitStack()
@@ -172,7 +173,8 @@ class Sparsifier:
         self._asked = True
         # At its best variance, a weight's noise costs the loss half of the KL's weight.
         weights = sum(layer.weight.numel() for layer in self._layers)
-        # Between those left now and at the end, so that the KL ranks weights before they are cut.
+        # The geometric mean of the number of weights left now and at the end. So the KL is strong
+        # enough to rank weights before they are cut.
         left = weights * math.sqrt(self._schedule.share(self._steps) * self._keep)
         warmth = min((self._steps + 1) / (_WARM_UP * self._total), 1)
         kl = torch.as_tensor(partial_kl(self._model, of_weights=True, tied=True))

@@ -27,7 +27,7 @@ class SingleWeights:
             layer.weight.mul_(mask)
 
     def cut_to(self, share: float) -> None:
-        """The threshold is the one that this share of all the layers' weights is under."""
+        """Keep this share of all the layers' weights: those with the lowest ``log_alpha``."""
         device = self.layers[0].weight.device
         noise = [layer.log_alpha.masked_fill(layer.weight == 0, math.inf) for layer in self.layers]
         flat = torch.cat([own.flatten().to(device, torch.float32) for own in noise])

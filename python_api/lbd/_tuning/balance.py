@@ -11,19 +11,20 @@ from typing import NamedTuple
 
 from lbd._tuning.rule import logit_of, rate_of
 
-LR = 0.17  # The default, at which the speeds are as below.
+LR = 0.17  # The default learning rate. The speeds below are for it.
 # The rate's angle moves by at most speed / (offset + steps so far) in a training step.
 _UP, _UP_OFFSET, _DOWN, _DOWN_OFFSET = 2.4, 50, 0.8, 1000
-_MEMORY = 0.12  # As a share of the steps so far.
+_MEMORY = 0.12  # How far back the averages reach, as a share of the steps so far.
 _PRICE = 1.5  # The gap that is tolerated, in multiples of what the noise adds to the loss.
 _HIGH, _CLEAR = 0.25, 1.5  # From this rate up, the gap must be this many standard errors more.
-# How strongly, and how far at most, groups' logits part. Kinds of site gained nothing from more.
+# How strongly the groups' logits move apart, and their greatest distance. Larger values did not
+# help kinds of site.
 _PARTING = {"kinds": (0.4, 0.4), "layers": (1.2, 1.5)}
 _PARTING_STEPS = 60
 # The shared rate's range, and the ceiling, which no layer passes.
 _LOWEST, _HIGHEST, _CEILING = 0.001, 0.65, 0.7
-# Noise that costs the held-out loss nothing would never stop the rise. So the ceiling is lower
-# while the price is under this share of the gap.
+# If noise added nothing to the held-out loss, the rate would rise for ever. So the ceiling falls
+# towards _UNBRAKED when the noise's price is under the share _BRAKING of the gap.
 _UNBRAKED, _BRAKING = 0.4, 0.25
 
 
@@ -44,7 +45,7 @@ class Average:
 
     total: float = 0.0
     weight: float = 0.0
-    spread: float = 0.0  # The variance of the total, were a value's one over its weight.
+    spread: float = 0.0  # The total's variance, if each value's variance is one over its weight.
 
     def add(self, value: float, weight: float, kept: float) -> None:
         self.total = kept * self.total + weight * value

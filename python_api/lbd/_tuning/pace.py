@@ -4,11 +4,11 @@ import math
 
 from lbd._tuning.survey import Meter
 
-# The share, and the fewest steps between updates.
+# For each score: the tuner's share of the work, and the fewest steps between updates.
 _SHARES = {"eval": (0.1, 10), "average": (0.5, 4)}
 # With fewer elements at each layer than this, time goes on Python, and an update costs two steps.
 _TINY, _TINY_EVERY = 10_000, 24
-_UPDATES = 300  # "average" needs no more in a long run.
+_UPDATES = 300  # The number of updates that is enough for "average" in a long run.
 
 
 def size_ratio(held_out: int, training: Meter) -> float:

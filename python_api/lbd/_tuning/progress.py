@@ -27,7 +27,7 @@ class Progress:
     examples: int = 0  # What a held-out batch is cut down to, or 0.
     # The first pass's elements, and its number of examples if the batch can be cut.
     first_pass: list[int] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)  # Training's, since the last update.
+    losses: list[float] = field(default_factory=list)  # The training losses since the last update.
     outcomes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
     history: list[list[float]] = field(default_factory=list)  # A step, and the logits after it.
 

@@ -17,8 +17,9 @@ _REASONS = {
     "weights still": "the weights did not change. Check the optimiser and its learning rate.",
     "noise unfelt": "dropout makes no difference to this model's held-out loss.",
 }
-_MOVED, _NONE = 0.02, 0.03  # A change of rate that is worth a word, and a rate that is not.
-_NEAR = 0.07  # To the ceiling.
+# The least change of rate that is reported, and the rate under which dropout counts as off.
+_MOVED, _NONE = 0.02, 0.03
+_NEAR = 0.07  # A rate within this of the ceiling is reported as near it.
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Rule:
     pulled towards 0.5, less and less as training runs out.
     """
 
-    means: list[float]  # Of the gradients: their sum, and then each one's excess.
+    means: list[float]  # Adam's means: of the gradients' sum, and then of each gradient's excess.
     squares: list[float]
     updates: int = 0
 

@@ -27,7 +27,8 @@ from lbd._tuning.survey import Meter, kind_of
 
 MASKS, EXAMPLES = 8, 24
 _HALFWAY = 1000  # With no total_steps, "average" is half done after this many.
-_UNFELT = 1e-5  # As a share of the loss, for noise of unit variance.
+# Noise of unit variance that changes the loss by less than this share has no effect.
+_UNFELT = 1e-5
 
 
 def _check_score(score: str, masks: int, examples: int | None, train: object) -> None:

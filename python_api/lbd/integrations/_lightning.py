@@ -19,7 +19,10 @@ _KEY, _SPARSIFIER_KEY = "lbd_rate_tuner", "lbd_sparsifier"
 
 
 def _forget_scores(trainer: Any) -> None:
-    """A larger model is no rival to those to come, as the best one or for early stopping."""
+    """Reset the best scores of checkpointing and early stopping.
+
+    A model that is not yet at its size must not win against the smaller ones that follow.
+    """
 
     def worst(callback: Any) -> Tensor:
         return torch.tensor(math.inf if callback.mode == "min" else -math.inf)

@@ -69,7 +69,7 @@ class Objective:
         return ranks.means([not holds], self._trainer.args.device) == [0]
 
     def _share(self, inputs: Any, kwargs: Any) -> float:
-        """Return how many of its mean losses a batch's loss is worth. It gets as many penalties.
+        """Return a batch's loss as a multiple of its mean loss. The penalties get that factor too.
 
         A loss that is divided by the whole step's count of labels is one batch's part of a mean.
         Many models take that count and ignore it, and then a step's losses are summed.
@@ -80,7 +80,8 @@ class Objective:
         if batches not in self._shares:
             loss = self._try(inputs, kwargs)[0].item()
             if not self._on_all_ranks(0 < abs(loss) < torch.inf):
-                return 1.0 if count is None else 1 / batches  # The next batch will tell.
+                # This loss is 0 or not finite, so guess now and measure on the next batch.
+                return 1.0 if count is None else 1 / batches
             doubled = loss if count is None else self._try(inputs, kwargs | {_COUNT: 2 * count})[0]
             if self._on_all_ranks(abs(float(doubled) / loss - 1) > 0.25):
                 self._shares[batches] = 1 / batches
@@ -103,7 +104,8 @@ class Objective:
         try:
             return self._both_passes(model, inputs, outputs, kwargs)
         except ExamplesInteract as error:
-            if world_size() > 1:  # The other ranks may have gone on.
+            # The other ranks may have passed the check, so this one cannot change course alone.
+            if world_size() > 1:
                 raise ValueError(
                     "The examples' losses depend on each other's masks. Pass per_example=False."
                 ) from error
@@ -128,7 +130,8 @@ class Objective:
                 if not factors:
                     factors.append((loss / shares.sum()).nan_to_num(0, 0, 0))
                 shares = factors[0] * shares
-                # Every mask answers for what the shares leave out, so wrong ones add no bias.
+                # Every mask is credited with the part of the loss that the shares leave out. So
+                # wrong shares add no bias.
                 rest = loss - shares.sum()
                 rest *= rest.abs() > 16 * torch.finfo(loss.dtype).eps * loss.abs()
             # The value is for the second pass. The gradient is that of the trainer's own loss.

@@ -37,7 +37,8 @@ class Sparsifying(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self.sparsifier.at_size:
-            # A larger model is no rival to those to come, for the best one or for early stopping.
+            # This model is still too large, so it must not count as the best, or cause an early
+            # stop.
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         self.sparsifier.step()
 

@@ -204,7 +204,8 @@ class RateTunerCallback(TrainerCallback):
                     "Pass one dataset, or a dict with the training data's keys."
                 )
         elif options.get("examples", 1) is not None:
-            size = max(size // max(options.get("masks", MASKS), 1), 1)  # Each is repeated.
+            # Each example is repeated for every mask.
+            size = max(size // max(options.get("masks", MASKS), 1), 1)
         datasets = [*held_out.values(), *(train[key] for key in held_out if train)]
         size = min([size, *(len(data) for data in datasets if isinstance(data, Sized))])
         if train:

@@ -121,7 +121,8 @@ class Trainer(HookedTrainer):
         if keep is not None:
             self._sparsifying = Sparsifying(self, {"keep": keep, **(sparsifier_options or {})})
             helpers.append(self._sparsifying)
-        self.callback_handler.callbacks[:0] = helpers  # Others then see their steps.
+        # Ours go first, so that other callbacks see the results of their steps.
+        self.callback_handler.callbacks[:0] = helpers
 
     def _overrides(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(Trainer, name)

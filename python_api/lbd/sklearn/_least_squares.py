@@ -90,7 +90,7 @@ def fit(
         return _descend(features, target, counts, log_alphas, threshold, max_iter, tol)
 
     def better(old: _Fit, new: _Fit) -> _Fit:
-        """Among so many features, some pair fits any noise by a margin this large."""
+        """Prefer the new fit only by more than some pair of features would gain on pure noise."""
         return new if new.loss < old.loss - math.log(width**2) - 1 else old
 
     if rows > 2 * width:

@@ -108,7 +108,8 @@ def fit(
     """Step until the bound has stopped rising at each of five falling learning rates."""
     objective = Objective(features, classes)
     rows, width = features.shape
-    objective.log_sigma2[:] = -2 - math.log(width)  # Little noise on a logit, however many add up.
+    # Start with little noise on a logit, however many features add to it.
+    objective.log_sigma2[:] = -2 - math.log(width)
     first, second = np.zeros((2, *objective.parameters.shape), np.float32)  # Adam's moments.
 
     steps_in_a_round = _steps_in_a_round(rows)

@@ -14,8 +14,8 @@ from lbd.sklearn._features import Array
 # A cell is wild if it is this many times further from its column's median than nine in ten of the
 # cells that differ from it. That needs enough such cells to judge by.
 _FAR, _ENOUGH = 30, 20
-_EVIDENCE = 5  # In nats: what a fit must gain by doubting cells.
-_TRIALS = 4  # More columns than this are judged in as many sets.
+_EVIDENCE = 5  # The nats that a fit must gain before cells are treated as unknown.
+_TRIALS = 4  # The most sets of columns to judge. With more columns, several share a set.
 Fit = TypeVar("Fit")
 
 

@@ -20,7 +20,8 @@ _SPAN, _DEPTH = 8, 256
 
 def _sweep(backend: TritonBackend, kernel: Any, form: Form, **fixed: Any) -> Launcher:
     groups = max(power_of_two(cdiv(form.width, GROUP)), backend.warp)
-    steps = max(steps_for(form.rows, form.rows), 2)  # With 2, a small trial has the loop too.
+    # At least 2, so that a small trial runs the loop too.
+    steps = max(steps_for(form.rows, form.rows), 2)
     return backend.launch(
         kernel,
         cdiv(form.rows, steps),

@@ -171,7 +171,7 @@ def forward_kernel(
                 sums = parts.scaled(sums, shrink[:, None])
                 sums = parts.add_product(sums, parts.narrow(weights, query.dtype.element_ty), v)
 
-    blind = (total == 0.0) | (row >= queries)  # It sees no key, or is no query.
+    blind = (total == 0.0) | (row >= queries)  # The row sees no key, or is past the last query.
     top, total = tl.where(blind, 0.0, top), tl.where(blind, 1.0, total)
     softmax += index.to(tl.int64) * (1 + ADDITIVE) * padded(queries) + row
     if ADDITIVE:

@@ -32,7 +32,10 @@ def _is_private(layer: LearnableDropout, source: nn.Module) -> bool:
 
 
 def _call(module: nn.Module, x: Tensor) -> Tensor:
-    """It has no hooks. Where torch wins the race, going round its call pays for the checks."""
+    """Run a module that has no hooks.
+
+    Skipping ``__call__`` saves about what our checks cost when torch's kernels are the faster.
+    """
     return module.forward(x) if type(module) in (nn.Linear, LearnableDropout) else module(x)
 
 
@@ -60,7 +63,7 @@ class _Inline(ast.NodeTransformer):
 
 
 def _as_expression(definition: ast.FunctionDef) -> ast.expr | None:
-    """Return what a function returns, if it only assigns to names, with each of those put in."""
+    """Return a function's result as one expression, if its other statements only assign names."""
     inline, docstring = _Inline(), ast.get_docstring(definition) is not None
     *steps, last = copy.deepcopy(definition.body[docstring:] or definition.body)
     for step in steps:
@@ -103,9 +106,10 @@ class DenseAddNorm(_Fusing):
     """A module such as ``BertOutput``."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.names = _children_of(state["cls"])  # Before its method gains a statement.
+        # Read this first, since the next line edits the class's forward.
+        self.names = _children_of(state["cls"])
         super().__setstate__(state)
-        if not self.names:  # A pickle has met another version of the class.
+        if not self.names:  # The pickle was made with another version of the class.
             self.key = None
 
     def pairs(self) -> Sequence[tuple[str, str]]:

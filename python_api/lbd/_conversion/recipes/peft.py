@@ -55,7 +55,8 @@ class Adapters(Layers):
 
     def install(self, tree: Tree, site: Site, options: dict[str, Any]) -> Any:
         if type(tree.modules[site.name]) is nn.Identity:
-            # Its flag has not mattered, so a loader may have left it on in an eval() model.
+            # An Identity ignores its training flag, so a loader may have left that on in an eval()
+            # model.
             owner = adapter_owner(tree.modules[""]) or tree.modules[""]
             tree.modules[site.name].training &= owner.training
         layer, holder = super().install(tree, site, options), tree.ancestors(site.name)[1]

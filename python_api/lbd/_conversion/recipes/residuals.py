@@ -43,7 +43,7 @@ def _from_the_batch(definition: ast.FunctionDef, line: int) -> set[str]:
 
 
 def _start(definition: Any, body: list[Any], end: int, floor: int) -> tuple[int, str] | None:
-    """Go back from a sum until one variable is all that it needs of the batch."""
+    """Find where a branch starts: the statement from which it reads one batch variable only."""
     needed: set[str] = set()
     for i in range(end, floor - 1, -1) if end < len(body) else ():
         certain = _names(body[i], ast.Store) if isinstance(body[i], ast.Assign) else set()
@@ -68,7 +68,8 @@ def _edit(definition: Any, body: list[Any], layers: set[tuple[str, ...]]) -> Non
             continue
         call, sums = calls[0], (n for n in ast.walk(statement) if isinstance(n, ast.BinOp))
         total = next((n for n in sums if call in (n.left, n.right)), None)
-        end = body.index(statement) + (total is None)  # The next one may add the shortcut.
+        # If this statement has no sum, the next one may add the shortcut.
+        end = body.index(statement) + (total is None)
         if start := _start(definition, body, end, floor):
             layer, (at, x), first = ast.unparse(call.func), start, not total or total.left is call
             if total and not first and isinstance(total.op, ast.Add):
