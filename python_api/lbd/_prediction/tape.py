@@ -4,17 +4,16 @@ All else, such as the layers before the first dropout, enters the tape as consta
 tape cannot stand for gives none: one in which Python reads a noisy value, for instance.
 """
 
-import random
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lbd._layers.drop_path import _reach_of
+from lbd._prediction.generators import global_states, has_own_generator
 from lbd._prediction.noise import NOISE
 from lbd._prediction.operations import (
     Traits,
@@ -87,11 +86,6 @@ def _autocast(device: str) -> tuple[str, torch.dtype, bool] | None:
     return device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
 
-def _other_generators() -> object:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
-
-
 def _runs_elsewhere(module: nn.Module) -> bool:
     """Whether calls happen out of a mode's sight, or its weights are there only during its call."""
     offloaded = "_hf_hook" in vars(module)
@@ -105,8 +99,8 @@ class Recorder:
 
     def __init__(self, runs: Runs) -> None:
         self._runs, self._steps = runs, list[Step]()
-        self._is_sound = not any(map(_runs_elsewhere, runs.modules))
-        self._generators = _other_generators()
+        self._is_sound = not (any(map(_runs_elsewhere, runs.modules)) or has_own_generator(runs))
+        self._generators = global_states()
         # By id, each tensor that the run has met, and its slot if it has one.
         self._met: dict[int, tuple[weakref.ref[Tensor], Slot | None]] = {}
         self._constants: dict[Any, list[Slot]] = {}  # The constants' slots, by their storage.
@@ -236,7 +230,7 @@ class Recorder:
         last = self._noisy_slot(output)
         constants: Any = [slot for own in self._constants.values() for slot in own]
         edited = any(slot.version != _version(slot.constant) for slot in constants)
-        drawn = self._runs.foreign_draw or self._generators != _other_generators()
+        drawn = self._runs.foreign_draw or self._generators != global_states()
         if last is None or not self._is_sound or edited or drawn or self._blanks:
             return None
         needed = {last}
