@@ -30,10 +30,10 @@ def plan(name: str, task: Task, data: Path, preset: str, folder: Path) -> Jobs:
     jobs: Jobs = {way: [] for way in ways}
     for seed in range(_SEEDS[preset]):
         own = task.load(data, seed)
-        arrays = [tensor.numpy() for part in own[:3] for tensor in part]
+        tensors = [tensor for part in own[:3] for tensor in part]
         for way in ways if not seed else (w for w in ways if w.keep in (1, task.target)):
             title = f"{name.partition(',')[0]}-{way.method}-{way.keep:.3g}-{seed}"
-            job = runs.Job(title, trials.run, (), (task.schedule, way), arrays)
+            job = runs.Job(title, trials.run, (), (task.schedule, way), tensors)
             file = job.file(folder).with_suffix(".pt.gz")
             jobs[way].append(job._replace(arguments=(task, own, way, seed, file)))
     return jobs

@@ -51,10 +51,10 @@ class Trainer:
         self.title = name.replace(",", "").replace(" ", "-")
 
     def __call__(self, way: Way) -> Run:
-        arrays = [tensor.numpy() for part in self.data[:3] for tensor in part]
+        tensors = [tensor for part in self.data[:3] for tensor in part]
         title = f"{self.title}-{way.kind}-{way.p}-{self.seed}"
         arguments = self.task, self.data, way, self.seed
-        job = runs.Job(title, trials.run, arguments, (self.task.schedule, way), arrays)
+        job = runs.Job(title, trials.run, arguments, (self.task.schedule, way), tensors)
         return runs.result(job, self.folder)
 
     def fixed(self) -> dict[str, Run]:

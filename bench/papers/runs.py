@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
@@ -20,15 +21,16 @@ class Job(NamedTuple):
     name: str
     function: Callable[..., Any]  # Returns what JSON can hold.
     arguments: tuple[Any, ...]
-    recipe: object  # These two are all that the result depends on.
-    data: Sequence[NDArray[Any]]
+    recipe: object  # This and the data are all that the result depends on.
+    # Never a tensor's numpy() view: sending the tensor to a worker frees the memory under it.
+    data: Sequence[NDArray[Any] | torch.Tensor]
     checkpoints: bool = False  # The function takes one more argument: a file to resume from.
 
     def file(self, folder: Path) -> Path:
         """Named for its data and recipe too, so that a change to either trains afresh."""
         digest = hashlib.sha256(repr(self.recipe).encode())
         for array in self.data:
-            digest.update(array.tobytes())
+            digest.update(np.asarray(array).tobytes())
         return folder / f"{self.name}-{digest.hexdigest()[:12]}.json"
 
 
