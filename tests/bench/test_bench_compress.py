@@ -44,6 +44,16 @@ def test_both_timed_steps_get_the_same_batch(tmp_path):
     assert len(seen) == 1
 
 
+def test_a_job_follows_its_data_into_shared_memory(tmp_path):
+    """Sending a job to a worker moves its tensors there, and frees their old memory."""
+    examples = torch.randn(100, 3), torch.zeros(100, dtype=torch.long)
+    task = TASKS["LeNet-5, MNIST"]._replace(source=lambda *_: Data(examples, examples, examples))
+    (job,), _ = compress.plan("tiny", task, tmp_path, "smoke", tmp_path).values()
+    assert torch.as_tensor(job.data[0]).data_ptr() == examples[0].data_ptr()
+    examples[0].share_memory_()
+    assert torch.as_tensor(job.data[0]).data_ptr() == examples[0].data_ptr()
+
+
 @pytest.mark.parametrize(("name", "stays"), [("Magnitude", [1, 1, 0, 0]), ("Taylor", [0, 1, 1, 0])])
 def test_each_peer_keeps_what_its_score_prefers(name, stays):
     model, x = nn.Sequential(nn.Linear(1, 4), nn.ReLU(), nn.Linear(4, 1)), torch.ones(3, 1)
