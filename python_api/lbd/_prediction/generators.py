@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from lbd._common.libraries import is_config
 from lbd._conversion import bytecode
 from lbd._layers.drop_path import _reach_of
+from lbd._prediction.isolation import HOST_GENERATORS
 from lbd._prediction.runs import Runs
 
-_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 _MAKERS = {"default_rng", "RandomState", "Random", "SystemRandom"}
 _ATOMS = {type(None), bool, int, float, str}
 _NOT_SEARCHED = type, ModuleType, nn.Module, Tensor
@@ -45,7 +45,7 @@ def _leads_to_one(values: Iterable[Any], depth: int = _DEPTH) -> bool:
         kind = type(value)
         if kind in _ATOMS:
             continue
-        if issubclass(kind, _GENERATORS):
+        if issubclass(kind, HOST_GENERATORS):
             return True
         if kind is FunctionType and not _MAKERS.isdisjoint(value.__code__.co_names):
             return True

@@ -17,8 +17,9 @@ from lbd._common.libraries import is_config
 from lbd._common.modules import tensors_in
 from lbd._prediction.operations import storage_of
 
+HOST_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 # A copy of a generator would give each run the same numbers.
-_GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+_GENERATORS = torch.Generator, *HOST_GENERATORS
 _ATOMS = type(None), int, float, str, bytes, enum.Enum, ModuleType, *_GENERATORS
 # nn.Module's own tables and flag, and what routing.py and modes.py set for a while.
 _NOT_STATE = frozenset(vars(nn.Module())) - {"_buffers"} | {"forward", "_forced"}
