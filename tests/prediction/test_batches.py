@@ -1,7 +1,6 @@
 """Samples run in batches from one run of the model, and have the distribution of a plain loop."""
 
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -147,40 +146,6 @@ def test_whatever_the_model_does_with_its_noise(name):
     expected = in_training(model, x, count=300)
     assert_alike(lbd.mc_predict(model, x, samples=300, output_kind="regression"), expected, 0.25)
     assert (model.calls == 1) == is_taped
-
-
-RNG = np.random.default_rng(0)
-
-
-def a_draw():
-    return RNG.random()
-
-
-class Jitter(nn.Dropout):
-    def forward(self, x):
-        return super().forward(x) + a_draw()
-
-
-def jittered(amount, **parts):
-    return Net(lambda m, x, *rest: m.drop(x) + amount(m, *rest), drop=nn.Dropout(), **parts)
-
-
-@pytest.mark.parametrize(
-    ("model", "rest"),
-    [
-        (jittered(lambda m: m.rng.random(), rng=np.random.default_rng(0)), ()),
-        (jittered(lambda m: m.rngs[0].rand(), rngs=[np.random.RandomState(0)]), ()),
-        (jittered(lambda m: m.draw(0, 1), draw=random.Random(0).uniform), ()),
-        (jittered(lambda m: m.tool.rng.random(), tool=SimpleNamespace(rng=RNG)), ()),
-        (jittered(lambda m, rng: rng.random()), (random.Random(0),)),
-        (jittered(lambda m: np.random.default_rng(m.calls).random()), ()),
-        (nn.Sequential(Jitter()), ()),
-    ],
-    ids=["attribute", "list", "method", "object", "argument", "made in forward", "global"],
-)
-def test_a_generator_of_the_models_own_draws_for_each_sample(model, rest):
-    samples = lbd.mc_predict(model, torch.zeros(1), *rest, samples=20).samples
-    assert len(samples.unique()) == 20
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lbd._layers.drop_path import _reach_of
-from lbd._prediction.generators import global_states, has_own_generator
+from lbd._prediction.generators import Generators
 from lbd._prediction.noise import NOISE
 from lbd._prediction.operations import (
     Traits,
@@ -99,8 +99,9 @@ class Recorder:
 
     def __init__(self, runs: Runs) -> None:
         self._runs, self._steps = runs, list[Step]()
-        self._is_sound = not (any(map(_runs_elsewhere, runs.modules)) or has_own_generator(runs))
-        self._generators = global_states()
+        self._generators = Generators(runs)
+        elsewhere = any(map(_runs_elsewhere, runs.modules))
+        self._is_sound = self._generators.are_all_known and not elsewhere
         # By id, each tensor that the run has met, and its slot if it has one.
         self._met: dict[int, tuple[weakref.ref[Tensor], Slot | None]] = {}
         self._constants: dict[Any, list[Slot]] = {}  # The constants' slots, by their storage.
@@ -230,7 +231,7 @@ class Recorder:
         last = self._noisy_slot(output)
         constants: Any = [slot for own in self._constants.values() for slot in own]
         edited = any(slot.version != _version(slot.constant) for slot in constants)
-        drawn = self._runs.foreign_draw or self._generators != global_states()
+        drawn = self._runs.foreign_draw or self._generators.have_drawn()
         if last is None or not self._is_sound or edited or drawn or self._blanks:
             return None
         needed = {last}
