@@ -10,6 +10,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from numpy.random import Generator
 from torch import nn
 
@@ -47,6 +48,19 @@ class Tool:
         return a_draw()
 
 
+class Fresh:
+    def __init__(self, seed):
+        self.value = random.Random(seed).random()
+
+
+class Chosen(Net):
+    def draw(self):
+        return a_draw()
+
+    def validation_step(self, table):
+        return np.random.default_rng().permutation(table)
+
+
 def jittered(amount, **parts):
     return Net(lambda m, x, *rest: m.drop(x) + amount(m, *rest), drop=nn.Dropout(), **parts)
 
@@ -82,6 +96,8 @@ MODELS = {
     "a held file's": lambda: jittered(lambda m: m.helpers.rng.random(), helpers=HELPERS),
     "hook": hooked,
     "made in forward": lambda: jittered(lambda m: np.random.default_rng(m.calls).random()),
+    "made by a class": lambda: jittered(lambda m: Fresh(m.calls).value),
+    "by getattr": lambda: Chosen(lambda m, x: F.dropout(x) + getattr(m, m.name)(), name="draw"),
     "made of bits": lambda: jittered(lambda m: Generator(np.random.PCG64(m.calls)).random()),
     "bits": lambda: jittered(lambda m: Generator(m.bits).random(), bits=np.random.PCG64(0)),
     "subclass": lambda: jittered(
@@ -112,14 +128,34 @@ def test_a_global_that_is_set_after_the_first_call(monkeypatch):
     assert count_distinct(model) == 20
 
 
+LIBRARY = """
+import random
+from torch import nn
+
+RNG = random.Random(0)
+
+def draw():
+    return RNG.random()
+
+class Base(nn.Dropout):
+    def forward(self, x):
+        return super().forward(x) + self.offset()
+"""
+
+
 def test_an_installed_library(tmp_path, monkeypatch, request):
     (folder := tmp_path / "site-packages").mkdir()
-    source = "import random\nRNG = random.Random(0)\ndef draw(): return RNG.random()\n"
-    (folder / "a_noisy_library.py").write_text(source)
+    (folder / "a_noisy_library.py").write_text(LIBRARY)
     monkeypatch.syspath_prepend(folder)
     library = importlib.import_module("a_noisy_library")
     request.addfinalizer(lambda: sys.modules.pop(library.__name__))
+
+    class Derived(library.Base):
+        def offset(self):
+            return a_draw()
+
     assert count_distinct(jittered(lambda m: library.draw())) == 20
+    assert count_distinct(Derived()) == 20
 
 
 def test_a_model_that_is_too_large_to_search_runs_whole(monkeypatch):
@@ -129,6 +165,12 @@ def test_a_model_that_is_too_large_to_search_runs_whole(monkeypatch):
 
 def test_a_generator_that_the_run_leaves_alone_costs_no_runs():
     model = jittered(lambda m: 0, rng=np.random.default_rng(0))
+    assert count_distinct(model) == 1
+    assert model.calls == 1
+
+
+def test_a_method_that_forward_does_not_call_costs_no_runs():
+    model = Chosen(lambda m, x: F.dropout(x))
     assert count_distinct(model) == 1
     assert model.calls == 1
 
