@@ -118,6 +118,7 @@ def test_wherever_the_model_keeps_it(name):
 
 def test_an_argument():
     assert count_distinct(jittered(lambda m, rng: rng.random()), random.Random(0)) == 20
+    assert count_distinct(jittered(lambda m, x: Generator(x).random()), np.random.PCG64(0)) == 20
 
 
 def test_a_global_that_is_set_after_the_first_call(monkeypatch):

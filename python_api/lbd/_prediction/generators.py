@@ -25,7 +25,6 @@ from lbd._conversion import bytecode
 from lbd._prediction.isolation import HOST_GENERATORS
 from lbd._prediction.runs import Runs
 
-_KINDS = *HOST_GENERATORS, np.random.BitGenerator
 # Code that names one of these may draw from a generator that did not exist before the run.
 _MAKERS = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom"}
 _MAKERS |= {kind.__name__ for kind in np.random.BitGenerator.__subclasses__()}
@@ -125,7 +124,7 @@ class _Search:
             self._scopes.append(own := {k: x for k, x in vars(value).items() if k != "__init__"})
             self._methods += () if self._library else own.values()
             return *value.__bases__, *(x for name, x in own.items() if name in _IMPLICIT)
-        if issubclass(kind, _KINDS):
+        if issubclass(kind, HOST_GENERATORS):
             self.generators.append(value)
             self.is_complete &= not issubclass(kind, random.SystemRandom)  # It has no state.
         elif issubclass(kind, ModuleType):

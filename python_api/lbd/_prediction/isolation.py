@@ -17,7 +17,7 @@ from lbd._common.libraries import is_config
 from lbd._common.modules import tensors_in
 from lbd._prediction.operations import storage_of
 
-HOST_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+HOST_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
 # A copy of a generator would give each run the same numbers.
 _GENERATORS = torch.Generator, *HOST_GENERATORS
 _ATOMS = type(None), int, float, str, bytes, enum.Enum, ModuleType, *_GENERATORS
