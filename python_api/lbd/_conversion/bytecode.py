@@ -44,8 +44,12 @@ def codes(code: CodeType) -> Iterator[CodeType]:
 
 
 @cached
+def names_in_code(code: CodeType) -> frozenset[str]:
+    return frozenset(name for part in codes(code) for name in part.co_names)
+
+
 def names_in(function: FunctionType) -> frozenset[str]:
-    return frozenset(name for code in codes(function.__code__) for name in code.co_names)
+    return names_in_code(function.__code__)
 
 
 @cached

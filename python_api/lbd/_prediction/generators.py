@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lbd._conversion import bytecode
+from lbd._conversion.bytecode import names_in_code
 from lbd._prediction.isolation import HOST_GENERATORS
 from lbd._prediction.runs import Runs
 
@@ -44,11 +44,6 @@ def _library_of(module: str) -> str | None:
     return package if is_library else None
 
 
-@functools.lru_cache(4096)
-def _names(code: CodeType) -> frozenset[str]:
-    return frozenset(name for part in bytecode.codes(code) for name in part.co_names)
-
-
 @dataclass(frozen=True)
 class _Code:
     """A function without its closure, which a cache must not keep alive."""
@@ -59,7 +54,7 @@ class _Code:
 
     def values(self) -> list[Any]:
         """Return the globals, imports and modules' attributes that it names, and constructors."""
-        names, scopes, found = _names(self.code), [self.scope, sys.modules], list[Any]()
+        names, scopes, found = names_in_code(self.code), [self.scope, sys.modules], list[Any]()
         for scope in scopes:
             for value in [scope[name] for name in names if name in scope]:
                 if not issubclass(type(value), ModuleType):
@@ -114,7 +109,7 @@ class _Search:
         if kind is _Code:
             if not self._reads(value, value.module):
                 return ()
-            self.names |= (names := _names(value.code))
+            self.names |= (names := names_in_code(value.code))
             self.is_complete &= names.isdisjoint(_MAKERS)
             self._has_getattr |= "getattr" in names
             return value.values()
