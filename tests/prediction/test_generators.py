@@ -1,24 +1,30 @@
-"""Noise from a generator of Python's or NumPy's is drawn anew for each sample."""
+"""Noise that does not come from torch is drawn anew for each sample."""
 
 import collections
+import ctypes
 import functools
 import importlib
 import random
+import secrets
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 import torch.nn.functional as F
 from numpy.random import Generator
+from PIL import Image
 from torch import nn
 
 import lbd
-from lbd._prediction import generators
+from lbd._prediction import search
 from tests.prediction.nets import Net
 
 RNG = np.random.default_rng(0)
+LIBC = ctypes.CDLL(None)
 HELPERS = ModuleType("helpers")
 HELPERS.rng = random.Random(0)
 
@@ -62,7 +68,10 @@ class Chosen(Net):
 
 
 def jittered(amount, **parts):
-    return Net(lambda m, x, *rest: m.drop(x) + amount(m, *rest), drop=nn.Dropout(), **parts)
+    def forward(m, x, *rest):
+        return m.drop(x).double() + amount(m, *rest)  # In float32, two draws could be equal.
+
+    return Net(forward, drop=nn.Dropout(), **parts)
 
 
 def hooked():
@@ -104,10 +113,18 @@ MODELS = {
         lambda m: m.rng.random(), rng=type("Own", (random.Random,), {})(0)
     ),
     "the system's": lambda: jittered(lambda m: m.rng.random(), rng=random.SystemRandom()),
+    "secrets": lambda: jittered(lambda m: int(secrets.token_hex(6), 16)),
+    "a C library's": lambda: jittered(lambda m: LIBC.rand()),
+    "a C function's": lambda: jittered(lambda m: m.draw(), draw=LIBC.rand),
+    "an extension's": lambda: jittered(lambda m: np.std(Image.effect_noise((9, 9), 50))),
+    "a sampler of SciPy's": lambda: jittered(
+        lambda m: m.points.random()[0, 0], points=scipy.stats.qmc.Sobol(1, seed=0)
+    ),
 }
 
 
 def count_distinct(model, *rest):
+    LIBC.srand(0)
     return len(lbd.mc_predict(model, torch.zeros(1), *rest, samples=20).samples.unique())
 
 
@@ -129,14 +146,38 @@ def test_a_global_that_is_set_after_the_first_call(monkeypatch):
     assert count_distinct(model) == 20
 
 
-LIBRARY = """
+INNER = """
+import ctypes, random
+
+RNG = random.Random(0)
+
+def kept():
+    return RNG.random()
+
+def made():
+    return random.Random().random()
+
+def compiled():
+    return ctypes.CDLL(None).rand()
+"""
+OUTER = """
 import random
+import an_inner_library as inner
 from torch import nn
 
 RNG = random.Random(0)
 
-def draw():
-    return RNG.random()
+def draw(how):
+    return RNG.random() if how else 0
+
+def kept(how):
+    return inner.kept() if how else 0
+
+def made(how):
+    return inner.made() if how else 0
+
+def compiled(how):
+    return inner.compiled() if how else 0
 
 class Base(nn.Dropout):
     def forward(self, x):
@@ -144,23 +185,89 @@ class Base(nn.Dropout):
 """
 
 
-def test_an_installed_library(tmp_path, monkeypatch, request):
-    (folder := tmp_path / "site-packages").mkdir()
-    (folder / "a_noisy_library.py").write_text(LIBRARY)
-    monkeypatch.syspath_prepend(folder)
-    library = importlib.import_module("a_noisy_library")
-    request.addfinalizer(lambda: sys.modules.pop(library.__name__))
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("env") / "site-packages").mkdir()
+    (folder / "an_inner_library.py").write_text(INNER)
+    (folder / "an_outer_library.py").write_text(OUTER)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        yield importlib.import_module("an_outer_library")
+    del sys.modules["an_inner_library"], sys.modules["an_outer_library"]
 
+
+@pytest.mark.parametrize("name", ["draw", "kept", "made", "compiled"])
+def test_a_library_costs_runs_only_in_the_calls_in_which_it_draws(library, name):
+    model = jittered(lambda m, how: m.draw(how), draw=getattr(library, name))
+    for draws in (False, True, False):
+        model.calls = 0
+        assert count_distinct(model, draws) == model.calls == (20 if draws else 1)
+
+
+def test_a_library_that_calls_the_users_method(library):
     class Derived(library.Base):
         def offset(self):
             return a_draw()
 
-    assert count_distinct(jittered(lambda m: library.draw())) == 20
     assert count_distinct(Derived()) == 20
 
 
+def test_a_draw_on_another_thread(library):
+    with ThreadPoolExecutor(1) as pool:
+        assert count_distinct(jittered(lambda m: pool.submit(library.made, True).result())) == 20
+
+
+def test_a_rare_draw_of_an_extension():
+    """Two runs would usually agree."""
+    LIBC.srand(0)
+    model = jittered(lambda m: LIBC.rand() % 10 == 0)
+    result = lbd.mc_predict(model, torch.zeros(1), samples=500)
+    assert result.mean.item() == pytest.approx(0.1, abs=0.05)
+
+
+def test_a_debuggers_trace_function_stays(library):
+    def debugger(frame, event, argument):
+        return None
+
+    before = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        assert count_distinct(jittered(lambda m: library.made(True))) == 20
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
+
+
+def test_tracing_ends_after_an_error():
+    before = sys.gettrace()
+    with pytest.raises(ZeroDivisionError):
+        count_distinct(jittered(lambda m: LIBC.rand() / 0))
+    assert sys.gettrace() is before
+
+
+@torch.library.custom_op("lbd_tests::shaken", mutates_args=())
+def shaken(x: torch.Tensor) -> torch.Tensor:
+    return x + LIBC.rand()
+
+
+def test_an_operator_before_the_first_dropout():
+    model = Net(lambda m, x: torch.ops.lbd_tests.shaken(x) + F.dropout(x))
+    assert count_distinct(model) == 20
+
+
+def test_torchs_own_operators_cost_no_runs():
+    marked = torch.profiler.record_function("all")
+    model = Net(marked(lambda m, x: torch.ops.aten.neg.default(F.dropout(x))))
+    assert count_distinct(model) == model.calls == 1
+
+
+def test_compiled_code_that_the_model_only_holds_costs_no_runs():
+    model = Net(lambda m, x: F.dropout(x), table=pytest.importorskip("pandas").DataFrame([1]))
+    assert count_distinct(model) == model.calls == 1
+
+
 def test_a_model_that_is_too_large_to_search_runs_whole(monkeypatch):
-    monkeypatch.setattr(generators, "_MOST_OBJECTS", 10)
+    monkeypatch.setattr(search, "_MOST_OBJECTS", 10)
     assert count_distinct(MODELS["deep in data"]()) == 20
 
 

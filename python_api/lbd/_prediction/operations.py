@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lbd._common.libraries import FRAMEWORKS
+
+OPERATORS = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
 RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 # torch marks these functions as random even with no dropout. A call with dropout never gets here:
 # it is rewritten first.
@@ -21,6 +24,7 @@ _DESCRIPTIONS = """
 _IN_PLACE = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
 _DESCRIBING = frozenset(_DESCRIPTIONS.split())
 _WRITING = frozenset({"__setitem__", *(f"__i{name}__" for name in _IN_PLACE.split())})
+_KNOWN = FRAMEWORKS | {"profiler", "quantized"}
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.Size, torch.dtype, torch.device})
 
 
@@ -30,6 +34,7 @@ class Traits(NamedTuple):
     writes: bool  # To its first argument.
     draws: bool  # Random numbers.
     is_foreign: bool  # Another library's operator, which need not say whether it draws.
+    is_unknown: bool  # Such an operator that may also have a generator of its own.
 
 
 @functools.cache
@@ -48,7 +53,8 @@ def traits_of(function: Any) -> Traits:
     called = getattr(getattr(function, "__code__", None), "co_names", ())
     draws = function not in _DROPPING and any(map(_is_random, (name, *called)))
     is_foreign = hasattr(function, "op") and not str(function).startswith("aten.")
-    return Traits(name, name in _DESCRIBING, writes, draws, is_foreign)
+    is_unknown = is_foreign and str(function).partition(".")[0] not in _KNOWN
+    return Traits(name, name in _DESCRIBING, writes, draws, is_foreign, is_unknown)
 
 
 def is_drawing(traits: Traits, kwargs: dict[str, Any]) -> bool:

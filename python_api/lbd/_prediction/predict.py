@@ -29,7 +29,8 @@ def _check_batch_sizes(model: nn.Module, sizes: Mapping[nn.Module, int], sample:
 def _sampled(runs: Runs, count: int, totals: Accumulator) -> Prediction:
     """The first sample is a run of the model. The rest come from its tape, if it gave one."""
     recorder, makers = Recorder(runs), Makers()
-    first = runs.run(recorder, makers)
+    with recorder.generators.watching():
+        first = runs.run(recorder, makers)
     tape, made, device = recorder.tape(first), makers.kind_of(first), first.device
     _check_batch_sizes(runs.model, runs.sites.batch_sizes, first)
     totals.add(first[None])

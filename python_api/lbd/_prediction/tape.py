@@ -99,9 +99,8 @@ class Recorder:
 
     def __init__(self, runs: Runs) -> None:
         self._runs, self._steps = runs, list[Step]()
-        self._generators = Generators(runs)
-        elsewhere = any(map(_runs_elsewhere, runs.modules))
-        self._is_sound = self._generators.are_all_known and not elsewhere
+        self.generators = Generators(runs)
+        self._is_sound = not any(map(_runs_elsewhere, runs.modules))
         # By id, each tensor that the run has met, and its slot if it has one.
         self._met: dict[int, tuple[weakref.ref[Tensor], Slot | None]] = {}
         self._constants: dict[Any, list[Slot]] = {}  # The constants' slots, by their storage.
@@ -163,7 +162,7 @@ class Recorder:
             return function(*args, **kwargs)
         tensors = tensors_of((*args, *kwargs.values()) if kwargs else args)
         noisy = [slot for tensor in tensors if (slot := self._noisy_slot(tensor)) is not None]
-        draws = function not in NOISE and is_drawing(traits, kwargs)
+        draws = traits.is_unknown or (function not in NOISE and is_drawing(traits, kwargs))
         if not (noisy or draws or function in NOISE):
             self._is_sound &= not any(storage_of(target) in self._constants for target in targets)
             result = function(*args, **kwargs)
@@ -231,8 +230,9 @@ class Recorder:
         last = self._noisy_slot(output)
         constants: Any = [slot for own in self._constants.values() for slot in own]
         edited = any(slot.version != _version(slot.constant) for slot in constants)
-        drawn = self._runs.foreign_draw or self._generators.have_drawn()
-        if last is None or not self._is_sound or edited or drawn or self._blanks:
+        if last is None or not self._is_sound or edited or self._blanks:
+            return None
+        if self._runs.foreign_draw or self.generators.may_have_drawn():
             return None
         needed = {last}
         for step in reversed(self._steps):
