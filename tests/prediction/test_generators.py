@@ -212,6 +212,14 @@ def test_a_library_that_calls_the_users_method(library):
     assert count_distinct(Derived()) == 20
 
 
+def test_compiled_code_that_only_transformers_calls():
+    transformers, tokenizers = map(pytest.importorskip, ["transformers", "tokenizers"])
+    pieces = tokenizers.models.BPE({"a": 0, "aa": 1}, [("a", "a")], dropout=0.5)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(pieces))
+    model = jittered(lambda m: len(m.tokenizer("aa " * 200).input_ids), tokenizer=tokenizer)
+    assert count_distinct(model) > 1
+
+
 def test_a_draw_on_another_thread(library):
     with ThreadPoolExecutor(1) as pool:
         assert count_distinct(jittered(lambda m: pool.submit(library.made, True).result())) == 20
@@ -288,6 +296,7 @@ def test_generators_elsewhere_in_a_library_cost_no_runs(has_adapter):
     transformers, peft = map(pytest.importorskip, ["transformers", "peft"])
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
+    model.unused = np.random.default_rng(0)
     calls = []
     model.classifier.register_forward_hook(lambda *_: calls.append(1))
     if has_adapter:

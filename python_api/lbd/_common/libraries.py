@@ -23,12 +23,6 @@ FEED_FORWARD_FIELDS = (
 )
 HEAD_WIDTH_FIELDS = frozenset({"d_kv", "head_dim"})
 MASK_ARGUMENT = "attention_mask"
-# Their code names HTTP clients, image readers and more, on which their models' outputs do not
-# depend. So the search for generators reads them, but not the libraries that only they name.
-FRAMEWORKS = frozenset(
-    {"accelerate", "diffusers", "huggingface_hub", "peft", "sentence_transformers", "transformers"}
-    | {"lightning", "pytorch_lightning", "timm", "torchvision"}
-)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

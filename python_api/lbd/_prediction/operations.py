@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lbd._common.libraries import FRAMEWORKS
-
 OPERATORS = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
 RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 # torch marks these functions as random even with no dropout. A call with dropout never gets here:
@@ -24,7 +22,7 @@ _DESCRIPTIONS = """
 _IN_PLACE = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
 _DESCRIBING = frozenset(_DESCRIPTIONS.split())
 _WRITING = frozenset({"__setitem__", *(f"__i{name}__" for name in _IN_PLACE.split())})
-_KNOWN = FRAMEWORKS | {"profiler", "quantized"}
+_KNOWN = {"profiler", "quantized", "torchvision"}  # Their operators draw nothing.
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.Size, torch.dtype, torch.device})
 
 

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lbd._common.libraries import FRAMEWORKS
 from lbd._conversion.bytecode import names_in_code
 from lbd._prediction.isolation import HOST_GENERATORS
 from lbd._prediction.operations import OPERATORS
@@ -28,8 +27,6 @@ _MAKERS |= {kind.__name__ for kind in np.random.BitGenerator.__subclasses__()}
 _NOT_READ = sys.stdlib_module_names - {"ctypes", "_ctypes"}
 _NOT_READ |= {"torch", "numpy", "lbd", "lbd_kernels"}
 _HIDE_NOTHING = _NOT_READ | {"scipy"}  # SciPy's compiled code draws from NumPy's generators.
-# A *source* of code is one of these two, or one of the FRAMEWORKS.
-_OWN, _OTHERS = "the user", "other libraries"
 _COMPILED = {  # The types of compiled functions and methods. Other tools' have a compiled __call__.
     *("builtin_function_or_method", "builtin_method", "cython_function_or_method"),
     *("classmethod_descriptor", "method_descriptor", "wrapper_descriptor"),
@@ -46,10 +43,8 @@ _MOST_OBJECTS = 100_000  # A longer search would cost more than most tapes save.
 
 
 @functools.cache
-def _source_of(package: str) -> str:
-    if package in FRAMEWORKS:
-        return package
-    return _OTHERS if "-packages" in repr(sys.modules.get(package)) else _OWN
+def _is_library(package: str) -> bool:
+    return "-packages" in repr(sys.modules.get(package))
 
 
 def _package(value: Any) -> str:
@@ -100,23 +95,24 @@ class Code:
 @dataclass
 class Findings:
     generators: set[Any] = field(default_factory=set)
-    # The model may draw from a generator that is not among those. The search stops there.
+    # The model may draw from a generator that is not among those.
     has_doubt: bool = False
 
 
 class _Search:
-    """Follows data, and reads the code of one source. Given what ``ran``, it reads only that.
+    """Follows data, and reads the libraries' code or the user's: all of it, or what ``ran``.
 
-    A method, or a module's attribute, is followed only once some code that was read names it. So a
-    ``validation_step`` that shuffles a table does not count, nor does the tokenizer that it uses.
+    A method is followed only once some code that was read names it, and so is a module's attribute
+    in a strict search. So a ``validation_step`` that shuffles a table does not count, nor does the
+    tokenizer that it uses.
     """
 
-    def __init__(self, source: str, is_strict: bool, ran: Container[Code] | None) -> None:
+    def __init__(self, is_library: bool, is_strict: bool, ran: Container[Code] | None) -> None:
         self.found, self.names = Findings(), {"forward"}
         self.is_strict = is_strict  # Compiled code is a doubt, since it may hide a generator.
-        self.unread: defaultdict[str, set[Any]] = defaultdict(set)  # By source.
-        self.unnamed: defaultdict[str, list[Any]] = defaultdict(list)  # Modules' attributes.
-        self._source, self._ran, self._seen = source, ran, {id(sys.modules): sys.modules}
+        self.unread: set[Any] = set()  # The other kind of code.
+        self._unnamed: defaultdict[str, list[Any]] = defaultdict(list)  # Modules' attributes.
+        self._is_library, self._ran, self._seen = is_library, ran, {id(sys.modules): sys.modules}
         self._scopes: list[Mapping[str, Any]] = []  # Of classes, and Python modules in the data.
         self._methods: list[Any] = []  # All of the user's, any of which may be fetched by name.
         self._fetches = False
@@ -127,11 +123,13 @@ class _Search:
         seen, count = self._seen, len(self._seen)
         # What the collector does not track holds no generator, but may be an extension's.
         is_wanted = _is_object if self.is_strict else gc.is_tracked
-        while not self.found.has_doubt:
+        # After a doubt the user's generators are still needed, but libraries would lead on and on.
+        while len(seen) <= _MOST_OBJECTS and not (self._is_library and self.found.has_doubt):
             named = (scope[name] for scope in self._scopes for name in self.names & scope.keys())
-            attributes = [*self.unnamed] if self._fetches else self.names & self.unnamed.keys()
+            takes_all = self._fetches or not self.is_strict
+            attributes = [*self._unnamed] if takes_all else self.names & self._unnamed.keys()
             fetched = self._methods if self._fetches else ()
-            found = chain(level, named, fetched, *map(self.unnamed.pop, attributes))
+            found = chain(level, named, fetched, *map(self._unnamed.pop, attributes))
             if not (new := {id(x): x for x in filter(is_wanted, found) if id(x) not in seen}):
                 break
             seen |= new
@@ -144,7 +142,7 @@ class _Search:
         if issubclass(kind, nn.Module):
             for name in (own := vars(value)).keys() - _TABLES:
                 if _is_object(part := own.get(name)):
-                    self.unnamed[name].append(part)
+                    self._unnamed[name].append(part)
             hooks = *value._forward_hooks.values(), *value._forward_pre_hooks.values()
             return kind, *hooks, *value._modules.values()
         if kind is FunctionType:
@@ -157,13 +155,13 @@ class _Search:
                 return ()
             self.names |= (names := names_in_code(value.code))
             self.found.has_doubt |= not names.isdisjoint(_MAKERS)
-            self._fetches |= self._source == _OWN and not names.isdisjoint(_FETCHERS)
+            self._fetches |= not (self._is_library or names.isdisjoint(_FETCHERS))
             return value.values()
         if issubclass(kind, type):
             if not self._reads(value, _package(value)):
                 return ()
             self._scopes.append(own := {k: x for k, x in vars(value).items() if k != "__init__"})
-            self._methods += own.values() if self._source == _OWN else ()
+            self._methods += () if self._is_library else own.values()
             return *value.__bases__, *(x for name, x in own.items() if name in _IMPLICIT)
         if issubclass(kind, HOST_GENERATORS):
             self.found.generators.add(value)
@@ -171,7 +169,7 @@ class _Search:
         elif issubclass(kind, ModuleType):
             self._scopes.append(vars(value))
         elif kind.__name__ in _COMPILED:
-            is_counted = self.is_strict or self._source == _OWN
+            is_counted = self.is_strict or not self._is_library
             self.found.has_doubt |= is_counted and _package(_owner(value)) not in _HIDE_NOTHING
             return [value.__self__] if kind is BuiltinMethodType else ()
         elif not issubclass(kind, _NOT_SEARCHED):
@@ -181,42 +179,35 @@ class _Search:
     def _reads(self, code: Any, package: str) -> bool:
         if package in _NOT_READ:
             return False
-        if (source := _source_of(package)) != self._source:
-            self.unread[source].add(code)
-        return source == self._source
+        if _is_library(package) != self._is_library:
+            self.unread.add(code)
+        return _is_library(package) == self._is_library
 
 
 @functools.lru_cache(64)
-def _in_library(
-    source: str, roots: frozenset[Any], names: frozenset[str], is_strict: bool, only_roots: bool
-) -> tuple[Findings, set[str], list[Any]]:
-    """A library takes long to read, and does not change as a user's code may in a notebook."""
-    (library := _Search(source, is_strict, roots if only_roots else None)).follow(roots, names)
-    onward = () if source in FRAMEWORKS else library.unread.values()
-    return library.found, library.names, [*chain(*onward)]
+def _in_libraries(
+    roots: frozenset[Any], names: frozenset[str], is_strict: bool, ran: frozenset[Code] | None
+) -> tuple[Findings, set[str], set[Any]]:
+    """Libraries take long to read, and do not change as a user's code may in a notebook."""
+    (libraries := _Search(True, is_strict, ran)).follow(roots, names)
+    return libraries.found, libraries.names, libraries.unread
 
 
 def search(roots: Iterable[Any], ran: Iterable[Code] | None = None) -> Findings:
     """Search all that the roots can reach, or of the code only that which ``ran``."""
-    only = None if ran is None else {code for code in ran if code.package not in _NOT_READ}
-    own = _Search(_OWN, True, only)
-
-    def with_libraries(level: Iterable[Any], skipped: Iterable[str]) -> None:
-        own.follow(level)
-        while not own.found.has_doubt:
-            onward, names = list[Any](), set[str]()
-            for source in own.unread.keys() - skipped:
-                asked = frozenset(own.unread[source]), frozenset(own.names)
-                found, more, parts = _in_library(source, *asked, own.is_strict, only is not None)
-                own.found.generators |= found.generators
-                own.found.has_doubt |= found.has_doubt
-                names |= more
-                onward += parts
-            if not own.follow(onward, names):  # A library may call the user's code too.
-                break
-
-    with_libraries([*roots, *(only or ())], FRAMEWORKS)
-    # A framework names so much that it would lead to all the compiled code that a model holds.
-    own.is_strict = False
-    with_libraries([*chain(*own.unnamed.values())], ())
-    return own.found
+    only = None if ran is None else frozenset(x for x in ran if x.package not in _NOT_READ)
+    own = _Search(False, True, only)
+    # lbd itself calls ctypes, so that counts only where the model's code names it.
+    findings, level = [own.found], [*roots, *(x for x in only or () if x.package != "ctypes")]
+    # An attribute that no code names may be fetched by a name that is worked out. Its generators
+    # count, but not its compiled code, or merely holding a table would.
+    for is_strict in (True, False):
+        own.is_strict = is_strict
+        is_new = own.follow(level)
+        while is_new:
+            asked = frozenset(own.unread), frozenset(own.names), is_strict, only
+            found, names, onward = _in_libraries(*asked)
+            findings.append(found)
+            is_new = own.follow(onward, names)  # A library may call the user's code too.
+    generators = set[Any]().union(*(found.generators for found in findings))
+    return Findings(generators, any(found.has_doubt for found in findings))
