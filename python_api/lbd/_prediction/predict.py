@@ -11,6 +11,7 @@ from lbd._prediction.batches import batches
 from lbd._prediction.gated import gated_modules
 from lbd._prediction.heads import Makers, declared_kind
 from lbd._prediction.linearised import linearised
+from lbd._prediction.narrowing import narrowed
 from lbd._prediction.runs import Runs
 from lbd._prediction.summary import KINDS, Accumulator, Prediction
 from lbd._prediction.tape import Recorder
@@ -35,7 +36,7 @@ def _sampled(runs: Runs, count: int, totals: Accumulator) -> Prediction:
     _check_batch_sizes(runs.model, runs.sites.batch_sizes, first)
     totals.add(first[None])
     del first, recorder
-    for batch in () if tape is None else batches(tape, count - 1, device):
+    for batch in () if tape is None else batches(narrowed(tape), count - 1, device):
         totals.add(batch)
         del batch  # Otherwise two batches would be in memory at once.
     while totals.count < count:

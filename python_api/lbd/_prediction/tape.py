@@ -66,6 +66,12 @@ class Tape:
     output: Slot
     constant_bytes: int
 
+    def __post_init__(self) -> None:
+        needed = {self.output}
+        for step in reversed(self.steps):
+            step.last_reads = [s for s in (*step.inputs, *step.outputs) if s not in needed]
+            needed.update(step.inputs)
+
 
 def own_copy(constant: Tensor) -> Tensor:
     """The step that gives each sample a tensor to write to."""
@@ -234,8 +240,4 @@ class Recorder:
             return None
         if self._runs.foreign_draw or self.generators.may_have_drawn():
             return None
-        needed = {last}
-        for step in reversed(self._steps):
-            step.last_reads = [s for s in (*step.inputs, *step.outputs) if s not in needed]
-            needed.update(step.inputs)
         return Tape(self._steps, last, sum(slot.size for slot in constants))
