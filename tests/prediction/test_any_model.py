@@ -13,7 +13,7 @@ from torch import nn
 
 import lbd
 from tests import models
-from tests.prediction.nets import Attention, Gated, Net, assert_alike, in_training
+from tests.prediction.nets import Attention, Functional, Gated, Net, assert_alike, in_training
 
 both_ways = pytest.mark.parametrize("linearise", [False, True])
 
@@ -226,3 +226,121 @@ def test_a_parent_reads_what_its_attention_has_stored():
 
     model = Net(lambda m, x: m.inner(x) or m.inner.weights, inner=Storing())
     assert lbd.mc_predict(model, torch.ones(2, 3)).variance.all()
+
+
+def masks_by_vmap(m, x):
+    h, at = m.drop(x), torch.arange(4)
+    return h * torch.vmap(lambda i: (at <= i).to(x.device) & i.new_ones((), dtype=torch.bool))(at)
+
+
+def counts_by_vmap(m, x):
+    torch.vmap(lambda row: row.add_(1))(m.count)
+    return m.drop(x) + m.count
+
+
+# Each with whether the noise stays outside the transform.
+TRANSFORMS = {
+    "a mask": (masks_by_vmap, True),
+    "a write to the state": (counts_by_vmap, True),
+    "a large product": (lambda m, x: m.drop(torch.vmap(m.wide)(x.repeat(2, 1, 256))[0]), True),
+    "a slope": (lambda m, x: m.drop(torch.func.grad(lambda x: x.sin().sum())(x)), True),
+    "noise that goes in": (lambda m, x: torch.vmap(torch.detach)(m.drop(x)), False),
+    "noise inside": (lambda m, x: torch.vmap(m.drop, randomness="different")(x), False),
+    "its own noise inside": (
+        lambda m, x: m.drop(x) + torch.vmap(torch.randn_like, randomness="different")(x),
+        False,
+    ),
+    "a noisy slope": (lambda m, x: torch.func.grad(lambda x: m.drop(x).square().sum())(x), False),
+    "a noisy tangent": (lambda m, x: torch.func.jvp(torch.sin, (x,), (m.drop(x),))[1], False),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_model_that_uses_torch_func(name):
+    function, is_outside = TRANSFORMS[name]
+    parts = {"wide": nn.Linear(1024, 128), "count": torch.zeros(4, 4)}
+    model, x = Net(function, drop=nn.Dropout(0.4), **parts), torch.randn(4, 4)
+    expected = in_training(model, x, count=300)
+    if name == "a write to the state":
+        expected -= torch.arange(300)[:, None, None]
+    options = {"samples": 300, "output_kind": "regression"}
+    assert_alike(lbd.mc_predict(model, x, **options), expected, 0.25)
+    if is_outside:
+        assert_alike(lbd.mc_predict(model, x, linearise=True, **options), expected, 0.25)
+    else:
+        with pytest.raises(RuntimeError, match=r"through torch\.vmap or torch\.func"):
+            lbd.mc_predict(model, x, linearise=True, **options)
+    assert not model.count.any()
+
+
+def test_a_models_own_noise_is_refused_as_it_goes_into_vmap():
+    model = Net(lambda m, x: F.dropout(x) + torch.vmap(torch.sin)(torch.randn(4, 4)))
+    with pytest.raises(RuntimeError, match=r"noise of its own, by randn"):
+        lbd.mc_predict(model, torch.ones(4, 4), linearise=True)
+
+
+@pytest.mark.parametrize("linearise", [False, True])
+def test_a_model_that_replaces_its_layers_is_left_whole(linearise):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = hf.BigBirdForSequenceClassification(hf.BigBirdConfig(vocab_size=99, **sizes)).eval()
+    before, ids = [*model.modules()], torch.randint(1, 99, (1, 6))
+    with pytest.raises(RuntimeError, match=r"new BigBirdSelfAttention.*Call the model once"):
+        lbd.mc_predict(model, ids, linearise=linearise)
+    assert [*model.modules()] == before
+    assert {getattr(m, "attention_type", "block_sparse") for m in before} == {"block_sparse"}
+    model(ids)
+    assert lbd.mc_predict(model, ids, linearise=linearise).variance.all()
+
+
+@pytest.mark.parametrize("linearise", [False, True])
+def test_a_layer_without_weights_may_be_made_in_each_call(linearise):
+    def forward(m, x):
+        m.drop = nn.Dropout()
+        return m.drop(x)
+
+    model = Net(forward)
+    result = lbd.mc_predict(model, torch.ones(1, 50), samples=200, linearise=linearise)
+    assert result.variance.mean().item() == pytest.approx(1, abs=0.02)
+    assert not [*model.children()]
+
+
+class Residual(nn.Module):
+    """As LeViT's. Only the name of its rate says that it drops."""
+
+    drop_rate = 0.3
+
+    def forward(self, x):
+        return x + x * (torch.rand(len(x), 1) > self.drop_rate) if self.training else 1.7 * x
+
+
+class Survives(nn.Module):
+    survival_prob = 0.7
+
+    def forward(self, x):
+        return x * torch.bernoulli(x * 0 + self.survival_prob) if self.training else x
+
+
+class Encoder(nn.Module):
+    drop_rate = 0.3
+
+    def forward(self, x):
+        x = F.dropout(x, self.drop_rate, self.training)
+        return x + 9 * torch.randn_like(x) if self.training else x
+
+
+class EncoderWithAChild(Gated):
+    drop_rate = 0.3
+
+    def forward(self, x):
+        x = self.inner(x) if self.drop_rate else x
+        return x + 9 * torch.randn_like(x) if self.training else x
+
+
+@pytest.mark.parametrize(
+    ("kind", "same"),
+    [(Residual, Residual), (Survives, Survives), (Encoder, Functional), (EncoderWithAChild, Gated)],
+)
+def test_masks_that_a_module_draws_by_a_rate_are_on_but_not_its_other_noise(kind, same):
+    x = torch.randn(8, 4)
+    expected = in_training(nn.Sequential(same(), nn.Dropout(0.01)), x)
+    assert_alike(lbd.mc_predict(nn.Sequential(kind(), nn.Dropout(0.01)), x, samples=400), expected)

@@ -41,11 +41,7 @@ def _arguments(step: Step, values: _Values) -> tuple[Any, Any]:
 
 def _call(step: Step, values: _Values) -> list[Tensor]:
     args, kwargs = _arguments(step, values)
-    function = (
-        linear
-        if step.function is F.linear and not torch_private.is_transforming()
-        else step.function
-    )
+    function = linear if step.function is F.linear else step.function
     return tensors_of([function(*args, **kwargs)])
 
 

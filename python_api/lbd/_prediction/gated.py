@@ -24,6 +24,7 @@ from lbd._prediction.sites import path_rate
 from lbd_kernels import torch_private
 
 _OWN_DROPOUT = re.compile("drop_?(path|connect|block)|stochastic_depth")
+_RATE = re.compile(r"(?<!layer)(?<!layer_)(drop|dropout|keep|survival)_(rate|ratio|prob|p\b)")
 # For each model, what the last verdict depended on, and the classes that need training mode.
 _verdicts: WeakKeyDictionary[nn.Module, tuple[object, frozenset[type]]] = WeakKeyDictionary()
 
@@ -35,6 +36,7 @@ class _Mentions(NamedTuple):
     dropout: bool
     # The module draws dropout masks itself. Other noise, such as a VAE's, does not count.
     own_dropout: bool
+    own_rate: bool  # They name a rate, and call no function of torch's that takes one.
 
 
 @bytecode.cached
@@ -43,16 +45,20 @@ def _mentions(cls: type) -> _Mentions:
     own = (m for m in bytecode.methods(cls) if not str(m.__module__).startswith(ours))
     reading = [m for m in own if "training" in bytecode.names_in(m)]
     names = " ".join(name for m in reading for name in bytecode.names_in(m)).lower()
+    calls = any(map(may_drop, reading))
     is_own = "drop" in cls.__name__.lower() or bool(_OWN_DROPOUT.search(names))
-    return _Mentions(
-        bool(reading),
-        is_own or "drop" in names or "attention" in names or any(map(may_drop, reading)),
-        is_own,
-    )
+    has_rate = not calls and bool(_RATE.search(names))
+    drops = is_own or has_rate or calls or "drop" in names or "attention" in names
+    return _Mentions(bool(reading), drops, is_own, has_rate)
+
+
+def _draws_own_masks(module: nn.Module) -> bool:
+    found = _mentions(type(module))
+    return found.own_dropout or (found.own_rate and not any(map(is_noisy, module.children())))
 
 
 def _is_candidate(module: nn.Module) -> bool:
-    reads, mentions, _ = _mentions(type(module))
+    reads, mentions, *_ = _mentions(type(module))
     if not reads or is_noisy(module) or path_rate(module) is not None:
         return False
     is_norm = isinstance(module, torch_private.AnyBatchNorm)  # timm's have a dropout as a child.
@@ -160,7 +166,7 @@ def _reveals(runs: Runs, modules: list[nn.Module], usual: _Trial) -> bool | None
         if counts.updates == before.updates:
             # If the module draws its own masks, they cannot be turned off, so the outputs cannot be
             # compared.
-            is_own = counts.masks > before.masks and _mentions(type(modules[0])).own_dropout
+            is_own = counts.masks > before.masks and _draws_own_masks(modules[0])
             if alone and (is_own or counts.has_foreign_draw > before.has_foreign_draw):
                 return True
             same_draws = (counts.masks, counts.coins) == (before.masks, before.coins)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 
 from lbd._prediction.noise import NOISE, Factors, attend, scale
 from lbd._prediction.operations import Traits, is_drawing, replaced, tensors_of
@@ -177,7 +178,14 @@ class Lineariser:
         tensors = tensors_of((*args, *kwargs.values()) if kwargs else args)
         if targets and isinstance(targets[0], nn.Parameter):  # A lazy layer's first call.
             return function(*args, **kwargs)
-        if tensors and not torch.is_grad_enabled():  # Noise passes through a frozen part too.
+        if torch_private.is_transforming():
+            tensors = [*map(debug_unwrap, tensors)]
+            if function in NOISE or is_drawing(traits, kwargs) or any(x.grad_fn for x in tensors):
+                raise RuntimeError(
+                    "linearise=True cannot follow the noise through torch.vmap or torch.func. "
+                    f"Keep the noise outside them, or {_SAMPLE}."
+                )
+        elif tensors and not torch.is_grad_enabled():  # Noise passes through a frozen part too.
             if torch.is_inference_mode_enabled() and any(x.grad_fn for x in tensors):
                 raise RuntimeError(CUT_OFF)
             with torch.enable_grad():

@@ -91,6 +91,8 @@ class ModelState:
             if not type(m).__module__.startswith(("torch.nn.", "lbd."))
             and not isinstance(m, LazyModuleMixin)
         }
+        # A scripted module's table of children is no dict, and its code cannot change that.
+        self._children = [(m, own.copy()) for m in modules if isinstance(own := m._modules, dict)]
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self.trained: set[nn.Module] = set()  # They have run in training mode, and may count steps.
 
@@ -113,15 +115,30 @@ class ModelState:
         """Call this before a tensor is written to, and :meth:`restore` will undo the writing."""
         self._overwritten.append((target, target.detach().clone()))
 
+    def _rebuilt(self) -> list[tuple[nn.Module, dict[str, Any]]]:
+        """Return each module whose children have changed, beside those that it had."""
+        return [(module, before) for module, before in self._children if module._modules != before]
+
+    def new_layers(self) -> list[nn.Module]:
+        children = (x for module, _ in self._rebuilt() for x in module._modules.values())
+        return [x for x in children if x is not None and x not in self._modules]
+
     def restore(self) -> None:
-        """Undo the runs' changes to each module whose tensors have changed, and to ``trained``."""
+        """Undo the runs' changes to each module whose tensors have changed, and to ``trained``.
+
+        If layers were replaced, any module may have noted that, so all are put back.
+        """
+        for module, children in (rebuilt := self._rebuilt()):
+            module._modules.clear()
+            module._modules.update(children)
         written = {storage_of(target) for target, _ in self._overwritten}
         while self._overwritten:
             target, values = self._overwritten.pop()
             target.detach().copy_(values)
         for module, (tensors, saved) in self._saved.items():
             edited = written and not written.isdisjoint(map(storage_of, tensors.values()))
-            if edited or module in self.trained or tensors.keys() != _tensors(module).keys():
+            is_stale = rebuilt or edited or module in self.trained
+            if is_stale or tensors.keys() != _tensors(module).keys():
                 for name in vars(module).keys() - _NOT_STATE - saved.keys():
                     del vars(module)[name]
                 for name, (value, held) in saved.items():

@@ -106,4 +106,7 @@ def targets_of(traits: Traits, args: Any, kwargs: dict[str, Any]) -> list[Tensor
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     """Return the memory of an ordinary tensor. Views of one tensor give the same object."""
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return tensor.untyped_storage() if plain else None
+    try:
+        return tensor.untyped_storage() if plain else None
+    except NotImplementedError:  # Inside torch.vmap or torch.func.
+        return None

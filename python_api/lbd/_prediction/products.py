@@ -41,7 +41,7 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     fits = x.dim() > 1 and x.shape[-1] == weight.shape[1] and weight.is_contiguous()
     fits = fits and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
     allowed = torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
-    return bool(fits and allowed and _is_faster())
+    return bool(fits and allowed and _is_faster() and not torch_private.is_transforming())
 
 
 class _Linear(torch.autograd.Function):

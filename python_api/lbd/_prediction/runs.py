@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 
 from lbd._common.modes import eagerly, modes
@@ -43,7 +44,7 @@ class _Mode(TorchFunctionMode):
                 return rewritten()
         runs.has_met_noise |= func in NOISE
         targets = targets_of(traits, args, kwargs)
-        for target in targets:
+        for target in map(debug_unwrap, targets):
             if runs.state.covers(target):
                 runs.state.keep(target)
         before = rng_states(()) if traits.is_foreign else None
@@ -116,6 +117,17 @@ class Runs:
             stack.callback(self.state.restore)
             yield
 
+    def _refuse_new_layers(self) -> None:
+        """The mode would find a new ``nn.Dropout``, but not the noise of any layer."""
+        for layer in self.state.new_layers():
+            has_parts = layer._modules or layer._parameters or layer._buffers
+            if has_parts or not type(layer).__module__.startswith("torch.nn."):
+                raise RuntimeError(
+                    f"The model gave itself a new {type(layer).__name__} as it ran, so mc_predict "
+                    "has undone the run. Call the model once on this input in eval(), and then "
+                    "try again."
+                )
+
     def _call(self, mode: _Mode, finish: Callable[[Any], Any]) -> Any:
         if self._has_run:
             self.state.restore()
@@ -126,7 +138,9 @@ class Runs:
             for module in self.gated:
                 stack.enter_context(routed(module, in_training(module)))
             with mode:
-                return finish(self.model(*args, **kwargs))
+                result = self.model(*args, **kwargs)
+                self._refuse_new_layers()
+                return finish(result)
 
     def run(self, listener: Listener = _just_run, makers: Makers | None = None) -> Tensor:
         """Return the output that the caller picks. The listener sees the picking too."""
