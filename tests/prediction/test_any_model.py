@@ -304,20 +304,57 @@ def test_a_layer_without_weights_may_be_made_in_each_call(linearise):
     assert not [*model.children()]
 
 
-class Residual(nn.Module):
-    """As LeViT's. Only the name of its rate says that it drops."""
+class Block(nn.Module):
+    """No name says that it drops."""
 
-    drop_rate = 0.3
-
-    def forward(self, x):
-        return x + x * (torch.rand(len(x), 1) > self.drop_rate) if self.training else 1.7 * x
-
-
-class Survives(nn.Module):
-    survival_prob = 0.7
+    def __init__(self, form):
+        super().__init__()
+        self.form, self.q = form, 0.3
 
     def forward(self, x):
-        return x * torch.bernoulli(x * 0 + self.survival_prob) if self.training else x
+        if not self.training:
+            return x
+        match self.form:
+            case "as LeViT":
+                return x * torch.rand(len(x), 1).ge_(self.q).div(1 - self.q).detach()
+            case "bernoulli":
+                return torch.bernoulli(x * 0 + self.q) * x
+            case "in place":
+                x = x.clone()
+                x *= x.new_empty(x.shape).bernoulli_(self.q)
+                return x
+            case "floor":
+                return x * (torch.rand_like(x) + self.q).floor().type_as(x)
+            case "masked_fill":
+                return x.masked_fill(torch.rand(x.shape) < self.q, 0)
+            case "where":
+                return torch.where(torch.empty(4).uniform_() > self.q, x, 0.0)
+            case "a random range":
+                return x.masked_fill(torch.arange(4) < 4 * torch.rand(len(x), 1), 0)
+            case "a random gain":
+                return x * torch.rand(len(x), 1)
+            case "a mask token":
+                return x.masked_fill(torch.rand(x.shape) < self.q, 7.0)
+        return x * (torch.rand(x.shape) > self.q) + torch.randn_like(x)
+
+
+@pytest.mark.parametrize(
+    "form", ["as LeViT", "bernoulli", "in place", "floor", "masked_fill", "where"]
+)
+def test_dropout_that_is_written_by_hand_is_on(form):
+    model, x = nn.Sequential(Block(form), nn.Dropout(0.01)), torch.randn(8, 4)
+    assert_alike(lbd.mc_predict(model, x, samples=400), in_training(model, x))
+
+
+@pytest.mark.parametrize("form", ["a random range", "a random gain", "a mask token"])
+def test_augmentation_stays_off(form):
+    model, x = nn.Sequential(Block(form), nn.Dropout(0.1)), torch.randn(8, 4)
+    assert_alike(lbd.mc_predict(model, x, samples=400), in_training(model[1], x))
+
+
+def test_dropout_by_hand_beside_other_noise_is_refused():
+    with pytest.raises(RuntimeError, match=r"'0' drops only in training mode"):
+        lbd.mc_predict(nn.Sequential(Block("both"), nn.Dropout()), torch.ones(2, 4))
 
 
 class Encoder(nn.Module):
@@ -336,11 +373,8 @@ class EncoderWithAChild(Gated):
         return x + 9 * torch.randn_like(x) if self.training else x
 
 
-@pytest.mark.parametrize(
-    ("kind", "same"),
-    [(Residual, Residual), (Survives, Survives), (Encoder, Functional), (EncoderWithAChild, Gated)],
-)
-def test_masks_that_a_module_draws_by_a_rate_are_on_but_not_its_other_noise(kind, same):
+@pytest.mark.parametrize(("kind", "same"), [(Encoder, Functional), (EncoderWithAChild, Gated)])
+def test_a_rate_does_not_turn_on_a_modules_other_noise(kind, same):
     x = torch.randn(8, 4)
     expected = in_training(nn.Sequential(same(), nn.Dropout(0.01)), x)
     assert_alike(lbd.mc_predict(nn.Sequential(kind(), nn.Dropout(0.01)), x, samples=400), expected)

@@ -19,12 +19,13 @@ from lbd._conversion import bytecode
 from lbd._conversion.finding import may_drop
 from lbd._prediction.noise import attend, sample_layer, scale
 from lbd._prediction.operations import Traits, is_drawing, replaced, storage_of, tensors_of
+from lbd._prediction.own_masks import OwnMasks
 from lbd._prediction.runs import Runs
 from lbd._prediction.sites import path_rate
 from lbd_kernels import torch_private
 
 _OWN_DROPOUT = re.compile("drop_?(path|connect|block)|stochastic_depth")
-_RATE = re.compile(r"(?<!layer)(?<!layer_)(drop|dropout|keep|survival)_(rate|ratio|prob|p\b)")
+_MAY_DROP = re.compile("drop|attention|bernoulli|rand|uniform")
 # For each model, what the last verdict depended on, and the classes that need training mode.
 _verdicts: WeakKeyDictionary[nn.Module, tuple[object, frozenset[type]]] = WeakKeyDictionary()
 
@@ -36,7 +37,6 @@ class _Mentions(NamedTuple):
     dropout: bool
     # The module draws dropout masks itself. Other noise, such as a VAE's, does not count.
     own_dropout: bool
-    own_rate: bool  # They name a rate, and call no function of torch's that takes one.
 
 
 @bytecode.cached
@@ -45,20 +45,16 @@ def _mentions(cls: type) -> _Mentions:
     own = (m for m in bytecode.methods(cls) if not str(m.__module__).startswith(ours))
     reading = [m for m in own if "training" in bytecode.names_in(m)]
     names = " ".join(name for m in reading for name in bytecode.names_in(m)).lower()
-    calls = any(map(may_drop, reading))
     is_own = "drop" in cls.__name__.lower() or bool(_OWN_DROPOUT.search(names))
-    has_rate = not calls and bool(_RATE.search(names))
-    drops = is_own or has_rate or calls or "drop" in names or "attention" in names
-    return _Mentions(bool(reading), drops, is_own, has_rate)
-
-
-def _draws_own_masks(module: nn.Module) -> bool:
-    found = _mentions(type(module))
-    return found.own_dropout or (found.own_rate and not any(map(is_noisy, module.children())))
+    return _Mentions(
+        bool(reading),
+        is_own or bool(_MAY_DROP.search(names)) or any(map(may_drop, reading)),
+        is_own,
+    )
 
 
 def _is_candidate(module: nn.Module) -> bool:
-    reads, mentions, *_ = _mentions(type(module))
+    reads, mentions, _ = _mentions(type(module))
     if not reads or is_noisy(module) or path_rate(module) is not None:
         return False
     is_norm = isinstance(module, torch_private.AnyBatchNorm)  # timm's have a dropout as a child.
@@ -84,6 +80,7 @@ class _Quiet:
         self.sites = self.attention = self.plain_attention = self.updates = 0
         self.has_foreign_draw = False
         self.masks = self.coins = 0  # The model's own draws: of arrays, and of single numbers.
+        self.by_hand = OwnMasks()
         own = (x for m in runs.modules for x in (*m._parameters.values(), *m._buffers.values()))
         held = [x for x in own if x is not None] if runs.gated else []
         self._state, self._held = runs.state, {*map(storage_of, held)} - {None}
@@ -111,8 +108,12 @@ class _Quiet:
         if function is sample_layer:
             x, layer = args
             return layer._map(x, layer._mean_weight(layer.prune_in_training), layer.bias)
-        if not is_drawing(traits, kwargs):
-            return function(*args, **kwargs)
+        draws = is_drawing(traits, kwargs)
+        result = self._draw(function, args, kwargs) if draws else function(*args, **kwargs)
+        self.by_hand.note(traits.name, (*args, *kwargs.values()), result, draws)
+        return result
+
+    def _draw(self, function: Any, args: Any, kwargs: Any) -> Any:
         # A seed must give the same samples whether or not the verdict is known already.
         devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         with torch.random.fork_rng(devices):
@@ -162,11 +163,13 @@ def _reveals(runs: Runs, modules: list[nn.Module], usual: _Trial) -> bool | None
         # An auxiliary head's dropout does not count, but that of attention in the trunk does.
         is_hiding = counts.attention > before.attention and before.plain_attention > 0
     else:
-        is_hiding = counts.sites > before.sites
+        by_hand = counts.by_hand.applied > before.by_hand.applied
+        is_hiding = counts.sites > before.sites or by_hand
         if counts.updates == before.updates:
             # If the module draws its own masks, they cannot be turned off, so the outputs cannot be
             # compared.
-            is_own = counts.masks > before.masks and _draws_own_masks(modules[0])
+            is_own = counts.masks > before.masks and _mentions(type(modules[0])).own_dropout
+            is_own |= by_hand and counts.by_hand.other_draws == before.by_hand.other_draws
             if alone and (is_own or counts.has_foreign_draw > before.has_foreign_draw):
                 return True
             same_draws = (counts.masks, counts.coins) == (before.masks, before.coins)
